@@ -9,7 +9,7 @@ import pytest
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tests.fakes.loopback import free_port
-from vault.egress.client import MAX_REPLY_BYTES, EgressError, Reply
+from vault.egress.client import MAX_REPLY_BYTES, TRANSPORT_ERRORS, EgressError, Reply
 from vault.urls import parse_url
 
 pytestmark = pytest.mark.anyio
@@ -27,6 +27,60 @@ async def test_the_path_and_query_are_sent_as_given(make_egress, make_peer):
     peer = await make_peer()
     await make_egress().fetch("GET", peer.url(target="/a/../b%2f//?c=%2B+d"), allow_private=True)
     assert peer.heads[0].startswith(f"GET /a/../b%2f//?c=%2B+d HTTP/1.1\r\nHost: mcp.example:{peer.port}\r\n")
+
+
+async def test_a_callers_headers_replace_the_defaults_and_may_repeat(make_egress, make_peer):
+    peer, egress = await make_peer(), make_egress()
+    headers = [("accept", "text/a"), ("X-Tag", "1"), ("accept", "text/b"), ("X-Tag", "2")]
+    await egress.fetch("DELETE", peer.url(), allow_private=True, headers=headers)
+    await egress.fetch("GET", peer.url(), allow_private=True)
+    always = {f"Host: mcp.example:{peer.port}", "User-Agent: mcp-vault", "Accept-Encoding: identity"}
+    first, second = (set(head.strip().split("\r\n")[1:]) - always for head in peer.heads)
+    assert first == {"accept: text/a", "accept: text/b", "X-Tag: 1", "X-Tag: 2", "Content-Length: 0"}
+    assert (second, len(peer.connections)) == ({"Accept: */*"}, 1)
+    assert all(line in peer.heads[1] for line in always)
+
+
+async def test_interim_answers_are_passed_over(make_egress, make_peer):
+    interim = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+    peer = await make_peer(interim + answer(body=b"ok"))
+    reply = await make_egress().fetch("POST", peer.url(), allow_private=True)
+    assert (reply.status, reply.body, "Link" in reply.headers) == (200, b"ok", False)
+
+
+@pytest.mark.parametrize("method", ["GET", "DELETE"])
+async def test_a_request_that_is_safe_to_repeat_is_sent_twice_at_most(make_egress, make_peer, method):
+    peer = await make_peer(b"", hang_up=True)
+    with pytest.raises(EgressError, match="without a complete answer"):
+        await make_egress().fetch(method, peer.url(), allow_private=True)
+    assert len(peer.heads) == 2
+
+
+async def test_an_unread_answer_never_reaches_the_next_request(make_egress, make_peer):
+    peer, egress = await make_peer(answer(body=b"for alice")[:-1]), make_egress()
+    for _ in range(2):
+        response = await egress.open("POST", peer.url(), allow_private=True)
+        response.close()
+        with pytest.raises(TRANSPORT_ERRORS):
+            await response.content.read()
+    assert len(peer.connections) == 2
+
+
+async def test_a_connection_whose_request_was_not_read_is_dropped(make_egress, stack):
+    writers, egress = [], make_egress()
+
+    def refuse_at_once(_, writer):
+        writers.append(writer)
+        stack.callback(writer.transport.abort)
+        writer.write(answer(status=413))
+
+    server = await asyncio.start_server(refuse_at_once, "127.0.0.1", 0)
+    stack.callback(server.close)
+    url = parse_url(f"http://mcp.example:{server.sockets[0].getsockname()[1]}")
+    for _ in range(2):
+        reply = await egress.fetch("POST", url, allow_private=True, body=bytes(32 * 2**20), timeout=10)
+        assert reply.status == 413
+    assert len(writers) == 2
 
 
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
@@ -64,7 +118,8 @@ async def test_open_streams_do_not_use_up_the_pool(make_egress, make_peer, stack
     peer, egress = await make_peer(ENDLESS + b"event\n"), make_egress()
     async with asyncio.timeout(30):
         for _ in range(110):  # aiohttp's own limit is 100.
-            stream = await stack.enter_async_context(await egress.open("GET", peer.url(), allow_private=True))
+            stream = await egress.open("GET", peer.url(), allow_private=True)
+            stack.callback(stream.close)
             assert await stream.content.readline() == b"event\n"
 
 

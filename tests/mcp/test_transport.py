@@ -32,7 +32,7 @@ async def post(egress, url):
     final, response = await open_following(
         egress, "POST", parse_url(url), headers=lambda hop: [("Proof", hop.path)], body=b"{}"
     )
-    response.release()
+    response.close()
     return final.text, response.status
 
 

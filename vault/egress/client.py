@@ -1,8 +1,8 @@
 """The guarded HTTP client.
 
 The guard judges the address that is about to be dialled, so no DNS answer can get around it. The
-client keeps no cookies, follows no redirects and ignores proxy variables. It never repeats a POST;
-aiohttp sends a GET or DELETE once more if the connection drops before any answer.
+client keeps no cookies, follows no redirects and ignores proxy variables. It never repeats a POST, but
+a GET or DELETE is sent once more if the connection drops before any answer.
 
 Every call states `allow_private`. Pass True for a URL that a key holder gave. For a URL that some
 server named, pass True only if that server is private itself (`Reply.is_private`).
@@ -11,7 +11,7 @@ server named, pass True only if that server is private itself (`Reply.is_private
 import asyncio
 import socket
 import ssl
-from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -22,16 +22,14 @@ from aiohttp.abc import AbstractResolver
 from multidict import CIMultiDictProxy
 
 from vault.egress.guard import AllowList, Reach, is_public, parse_address
+from vault.egress.wire import Headers, Pool, Response
 from vault.urls import Url
 
 # Metadata and token replies take a few KiB. This leaves room for any honest one.
 MAX_REPLY_BYTES = 1024 * 1024
-CONNECT_SECONDS = 10
 # Node and uvicorn close an idle connection after 5 s. A POST sent at that moment cannot be
 # repeated safely, so let go first.
 IDLE_SECONDS = 4
-
-Headers = Mapping[str, str] | Iterable[tuple[str, str]]
 
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, OSError)
 """What reading the body of `Egress.open`'s response may raise. `explain` makes these presentable."""
@@ -58,16 +56,6 @@ class BlockedError(EgressError):
 
 class _RefusedAddressError(OSError):
     pass
-
-
-class _Response(aiohttp.ClientResponse):
-    peer: tuple[str, int] | None = None
-
-    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
-        # The connection goes back to the pool as soon as a short answer is complete.
-        if connection.transport:
-            self.peer = connection.transport.get_extra_info("peername")
-        return await super().start(connection)
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,7 +87,7 @@ class Egress:
         self._proxy = proxy
         self._resolver = resolver
         # One pool per reach, so that a connection vetted for one is never reused for a stricter one.
-        self._pools: dict[Reach, aiohttp.ClientSession] = {}
+        self._pools: dict[Reach, Pool] = {}
 
     def check(self, url: Url, *, allow_private: bool) -> Reach:
         """Raises `BlockedError` if `url` is ruled out on sight. Looks nothing up."""
@@ -110,8 +98,8 @@ class Egress:
 
     async def open(
         self, method: str, url: Url, *, allow_private: bool, headers: Headers = (), body: bytes | None = None
-    ) -> aiohttp.ClientResponse:
-        """Returns when the headers arrive. The caller sets the deadline and releases the response.
+    ) -> Response:
+        """Returns when the headers arrive. The caller sets the deadline and closes the response.
 
         The body comes as it was sent, compressed or not. Raises `EgressError`.
         """
@@ -120,9 +108,7 @@ class Egress:
             if self._proxy:
                 await self._vet_for_proxy(url, reach)
                 reach = Reach.ANY
-            return await self._pool(reach).request(
-                method, url.wire, headers=headers, data=body, allow_redirects=False, proxy=self._proxy
-            )
+            return await self._pool(reach).send(method, url, headers, body)
         except TRANSPORT_ERRORS as error:
             if isinstance(error, _RefusedAddressError) or isinstance(error.__cause__, _RefusedAddressError):
                 raise BlockedError(url, allow_private=allow_private) from None
@@ -137,33 +123,27 @@ class Egress:
         url: Url,
         *,
         allow_private: bool,
-        headers: Mapping[str, str] | None = None,
+        headers: Headers = (),
         body: bytes | None = None,
         timeout: float = 15,
     ) -> Reply:
         """A whole answer of at most `MAX_REPLY_BYTES`, within `timeout` seconds. Raises `EgressError`."""
-        headers = {"Accept-Encoding": "identity", "User-Agent": "mcp-vault", **(headers or {})}
         try:
-            async with (
-                asyncio.timeout(timeout),
-                await self.open(
-                    method, url, allow_private=allow_private, headers=headers, body=body
-                ) as answer,
-            ):
+            async with asyncio.timeout(timeout):
+                answer = await self.open(method, url, allow_private=allow_private, headers=headers, body=body)
                 content = bytearray()
-                async for chunk in answer.content.iter_any():
-                    content += chunk
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise EgressError(f"{url.origin} sent an answer over 1 MiB.", was_sent=True)
-                return Reply(
-                    answer.status, answer.headers, bytes(content), await self.is_private(url, answer)
-                )
+                with closing(answer):
+                    async for chunk in answer.content.iter_any():
+                        content += chunk
+                        if len(content) > MAX_REPLY_BYTES:
+                            raise EgressError(f"{url.origin} sent an answer over 1 MiB.", was_sent=True)
+                is_private = await self.is_private(url, answer)
+                return Reply(answer.status, answer.headers, bytes(content), is_private)
         except TRANSPORT_ERRORS as error:
             raise explain(error, url) from None
 
-    async def is_private(self, url: Url, response: aiohttp.ClientResponse) -> bool:
+    async def is_private(self, url: Url, response: Response) -> bool:
         """Whether `response`, the answer to `url`, came from an address that is not public."""
-        assert isinstance(response, _Response)
         try:
             hosts = await self._resolve(url) if self._proxy else [response.peer[0]] if response.peer else []
         except OSError:
@@ -199,23 +179,17 @@ class Egress:
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    def _pool(self, reach: Reach) -> aiohttp.ClientSession:
+    def _pool(self, reach: Reach) -> Pool:
         if reach not in self._pools:
-            self._pools[reach] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    # Open streams must not hold up the POSTs that answer them. Callers bound their own work.
-                    limit=0,
-                    keepalive_timeout=IDLE_SECONDS,
-                    resolver=self._resolver,
-                    socket_factory=partial(self._open_socket, reach),
-                    ssl=self._tls,
-                ),
-                auto_decompress=False,
-                cookie_jar=aiohttp.DummyCookieJar(),
-                response_class=_Response,
-                skip_auto_headers=["Accept-Encoding", "Content-Type"],
-                timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
+            connector = aiohttp.TCPConnector(
+                # Open streams must not hold up the POSTs that answer them. Callers bound their own work.
+                limit=0,
+                keepalive_timeout=IDLE_SECONDS,
+                resolver=self._resolver,
+                socket_factory=partial(self._open_socket, reach),
+                ssl=self._tls,
             )
+            self._pools[reach] = Pool(connector, self._proxy)
         return self._pools[reach]
 
 

@@ -58,19 +58,17 @@ async def _post(service: Service, webhook: Row, delivery: Row) -> Reply:
     )
     headers = {
         "Content-Type": "application/json",
-        "User-Agent": "mcp-vault",
         "webhook-id": delivery["event_id"],
         "webhook-timestamp": str(now),
         "webhook-signature": " ".join(signatures),
     }
     try:
-        async with (
-            asyncio.timeout(TIMEOUT_SECONDS),
-            await service.egress.open("POST", url, allow_private=True, headers=headers, body=body) as answer,
-        ):
-            return Reply(answer.status, answer.headers, b"", is_private=False)
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            answer = await service.egress.open("POST", url, allow_private=True, headers=headers, body=body)
     except TimeoutError as error:
         raise explain(error, url) from None
+    answer.close()
+    return Reply(answer.status, answer.headers, b"", is_private=False)
 
 
 async def _note_failure(service: Service, delivery: Row, problem: str, reply: Reply | None) -> Report:

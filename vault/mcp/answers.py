@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
 from multidict import CIMultiDictProxy
 
+from vault.egress.wire import Response
 from vault.mcp.sse import EventRewriter
 
 # Callers show 4 KiB. The rest lets them find and scrub a 32 KiB token that lies across that cut.
@@ -33,7 +33,7 @@ class HttpReply:
 class Answers:
     """The body of one response. Reading raises `TRANSPORT_ERRORS`, and stops at `MAX_ANSWER_BYTES`."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: Response) -> None:
         self._response = response
         self._start = b""
         self._events: deque[tuple[str, bytes]] = deque()
@@ -42,7 +42,7 @@ class Answers:
 
     @property
     def is_stream(self) -> bool:
-        return self._response.status == 200 and self._response.content_type == "text/event-stream"
+        return self._response.status == 200 and self._response.is_event_stream
 
     @property
     def reply(self) -> HttpReply:
@@ -55,7 +55,7 @@ class Answers:
             body = bytearray()
             while chunk := await self._read():
                 body += chunk
-                if not self._response.ok and len(body) > KEPT_BYTES:
+                if self._response.status >= 400 and len(body) > KEPT_BYTES:
                     return None
             return _find_answer(bytes(body), request_id)
         # An `endpoint` event means a legacy server that takes any request for the opening GET.

@@ -192,7 +192,6 @@ class Conversation:
         return await self._send("POST", headers, json.dumps({"jsonrpc": "2.0", **message}).encode())
 
     async def _send(self, method: str, headers: dict[str, str], body: bytes | None = None) -> Answers:
-        headers |= {"Accept-Encoding": "identity", "User-Agent": "mcp-vault"}
         if self.revision:
             headers["MCP-Protocol-Version"] = self.revision
         if self._session_id:
@@ -200,7 +199,7 @@ class Conversation:
         self._url, response = await open_following(
             self._egress, method, self._url, headers=partial(self._add_headers, method, headers), body=body
         )
-        await self._responses.enter_async_context(response)
+        self._responses.callback(response.close)
         self.is_private = self.is_private and await self._egress.is_private(self._url, response)
         self._bodies.append(Answers(response))
         return self._bodies[-1]

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from urllib.parse import urljoin
 
-import aiohttp
-
 from vault.egress.client import Egress, EgressError
+from vault.egress.wire import Response
 from vault.urls import Url, parse_url
 
 # One hop adds or drops a trailing slash. More than a few is a loop.
@@ -19,7 +18,7 @@ async def open_following(
     *,
     headers: Callable[[Url], list[tuple[str, str]]],
     body: bytes | None,
-) -> tuple[Url, aiohttp.ClientResponse]:
+) -> tuple[Url, Response]:
     """`Egress.open` for an MCP server, following 307 and 308 within its origin.
 
     Returns the URL that answered too. `headers` is called for each hop, since a DPoP proof names
@@ -29,7 +28,7 @@ async def open_following(
         response = await egress.open(method, url, allow_private=True, headers=headers(url), body=body)
         if not 300 <= response.status < 400 or response.status == 304:
             return url, response
-        response.release()
+        response.close()
         url = _follow(url, response)
     raise EgressError(f"{url.origin} redirects more than {MAX_REDIRECTS} times.", was_sent=True)
 
@@ -47,7 +46,7 @@ def resolve_endpoint(stream_url: Url, data: bytes) -> Url:
     return endpoint
 
 
-def _follow(url: Url, response: aiohttp.ClientResponse) -> Url:
+def _follow(url: Url, response: Response) -> Url:
     target = _find_target(url, response.headers.get("Location", ""))
     if target is None:
         problem = "redirects without a valid Location"

@@ -10,7 +10,7 @@ RawHeaders = list[tuple[bytes, bytes]]
 
 _CALLERS_OWN = {"authorization", "x-api-key", "dpop", "cookie", "origin", "referer"}
 # Whatever Connection names, the server gets the headers that the policy relies on.
-_NEVER_PER_HOP = {"keep-alive", "accept-encoding", "content-type"}
+_NEVER_PER_HOP = {"keep-alive", "content-type"}
 # These speak of the upstream's origin, and would be taken to speak of the vault's.
 _UPSTREAMS_OWN = frozenset(
     name.encode()
@@ -41,8 +41,8 @@ def _find_forwarded_name(raw_name: bytes) -> str | None:
 
 
 def to_upstream(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
-    """From ASGI's headers. Answers come uncompressed, since a policy may have to read them."""
-    forwarded = [("accept-encoding", "identity")]
+    """From ASGI's headers. Accept-Encoding stays behind, since a policy may have to read the answer."""
+    forwarded = []
     per_hop = b""
     for raw_name, value in headers:
         if name := _find_forwarded_name(raw_name):

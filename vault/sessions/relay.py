@@ -13,6 +13,7 @@ import aiohttp
 from msgspec import Struct
 
 from vault.egress.client import EgressError
+from vault.egress.wire import Response
 from vault.ids import new_id
 from vault.mcp.sse import MAX_EVENT_BYTES, EventRewriter
 from vault.mcp.tools import hide_tools, refuse_listing
@@ -34,8 +35,8 @@ class Answer(Struct):
     headers: RawHeaders
     body: bytes | Chunks
     """Reading the chunks may raise `EgressError` or one of `TRANSPORT_ERRORS`."""
-    upstream: aiohttp.ClientResponse | None = None
-    """To be released once the body is sent or given up."""
+    upstream: Response | None = None
+    """To be closed once the body is sent or given up."""
 
     @property
     def takes_events(self) -> bool:
@@ -54,7 +55,7 @@ def json_answer(status: int, body: bytes) -> Answer:
     )
 
 
-def pass_through(response: aiohttp.ClientResponse) -> Answer:
+def pass_through(response: Response) -> Answer:
     content = response.content
     body = content.read_nowait() if content.is_eof() else _chunks(content)
     headers = to_caller(response.raw_headers)
@@ -64,10 +65,10 @@ def pass_through(response: aiohttp.ClientResponse) -> Answer:
 
 
 async def inspect(
-    service: Service, mailboxes: Mailboxes, route: Route, url: Url, response: aiohttp.ClientResponse
+    service: Service, mailboxes: Mailboxes, route: Route, url: Url, response: Response
 ) -> Answer:
     """Raises what reading an `Answer`'s body may."""
-    is_stream = "text/event-stream" in response.headers.get("Content-Type", "").lower()
+    is_stream = response.is_event_stream
     if response.status >= 300 or response.status == 204 or not (is_stream or route.server.hides_tools):
         return pass_through(response)
     headers = [
@@ -97,7 +98,7 @@ async def _chunks(content: aiohttp.StreamReader) -> Chunks:
         yield chunk
 
 
-def _decoded(response: aiohttp.ClientResponse) -> Chunks:
+def _decoded(response: Response) -> Chunks:
     """Some servers compress although they were asked not to."""
     encoding = response.headers.get("Content-Encoding", "").strip().lower()
     if encoding in ("gzip", "x-gzip", "deflate"):

@@ -6,7 +6,6 @@ ever sent twice.
 
 from contextlib import suppress
 
-import aiohttp
 from msgspec import Struct
 
 from vault.api.credentials import Health
@@ -19,6 +18,7 @@ from vault.credentials.usage import request_headers
 from vault.db.statements import Row
 from vault.db.tables.credentials import credentials
 from vault.egress.client import EgressError
+from vault.egress.wire import Response
 from vault.errors import TamperedError, UnavailableError
 from vault.mcp.transport import open_following
 from vault.oauth.challenge import Challenge, find_param, parse_challenges
@@ -49,8 +49,8 @@ class Upstream:
         self._router = router
         self._nonces: dict[str, str] = {}
 
-    async def send(self, route: Route, call: Outbound) -> tuple[Url, aiohttp.ClientResponse]:
-        """The URL that answered, and its answer, which the caller releases. Raises `CallFailedError`."""
+    async def send(self, route: Route, call: Outbound) -> tuple[Url, Response]:
+        """The URL that answered, and its answer, which the caller closes. Raises `CallFailedError`."""
         has_refreshed = await self._refresh_if_due(route)
         may_retry = may_retry_nonce = True
         while True:
@@ -63,7 +63,7 @@ class Upstream:
             error = find_param(challenges, "error")
             if response.status == 403 and error != "insufficient_scope":
                 return url, response
-            response.release()
+            response.close()
             if route.credential is None:
                 raise CallFailedError(
                     Status.NO_CREDENTIAL, "The server needs a credential, and no vault has one for it."
@@ -92,7 +92,7 @@ class Upstream:
         await self._reload(route)
         return attempt.result is Result.REFRESHED
 
-    async def _send_once(self, route: Route, call: Outbound) -> tuple[Url, aiohttp.ClientResponse]:
+    async def _send_once(self, route: Route, call: Outbound) -> tuple[Url, Response]:
         service, credential = self._service, route.credential
         if credential is None and route.server.vault_id:
             raise CallFailedError(CREDENTIAL_GONE.reason, CREDENTIAL_GONE.message)
@@ -121,7 +121,7 @@ class Upstream:
                 del self._nonces[next(iter(self._nonces))]
             self._nonces[credential_id] = nonce
 
-    async def _note_answer(self, credential: Row, call: Outbound, response: aiohttp.ClientResponse) -> None:
+    async def _note_answer(self, credential: Row, call: Outbound, response: Response) -> None:
         if response.status < 300 and (call.needs_token or credential["health"] != Health.NEEDS_REAUTH):
             try:
                 # The call has been made, so its answer must not be lost over bookkeeping.

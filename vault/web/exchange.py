@@ -82,7 +82,7 @@ class Exchange:
             if self._watcher:
                 self._watcher.cancel()
             if self._answer and self._answer.upstream:
-                self._answer.upstream.release()
+                self._answer.upstream.close()
 
     async def _end_early(self, cause: Fault | VaultError) -> None:
         """A `Fault` is the server's, and is recorded. An error is the session's or the vault's."""
