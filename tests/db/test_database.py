@@ -13,7 +13,7 @@ from tests.harness.postgres import query
 from vault.db import postgres
 from vault.db.database import MAX_SNAPSHOTS, MAX_WAITING_WRITES, ConstraintError
 from vault.db.engine import open_database
-from vault.db.statements import inserting
+from vault.db.statements import Among, inserting
 from vault.db.tables.keys import markers
 from vault.errors import ConflictError, UnavailableError
 from vault.settings import Settings
@@ -59,6 +59,20 @@ async def test_lookups_that_arrive_together_each_get_their_own_rows(db):
 
     assert [{row["id"] for row in rows} for rows in found[:4]] == [{"b", "c"}, set(), {"a"}, {"b", "c"}]
     assert isinstance(found[4], Exception)
+
+
+async def test_lookups_by_key_share_a_query_and_get_only_their_own_keys(db):
+    await db.append(adding("a", 1.0), adding("b", 1.0), adding("c", 1.0), adding("d", 2.0))
+    each = select(markers.c.id.label("key")).where(
+        Among(markers.c.id, "keys"), markers.c.set_at == bindparam("at")
+    )
+    asked = [(["c", "x", "a", "c"], 1.0), (["b", "d"], 1.0), (["a", "d"], 2.0), ([], 1.0), (["a"], 1.0)]
+
+    found = await asyncio.gather(*(db.lookup_each(each, keys, at=at) for keys, at in asked))
+
+    keys = [[row["key"] for rows in by_key.values() for row in rows] for by_key in found]
+    assert keys == [list(by_key) for by_key in found] == [["c", "a"], ["b"], ["d"], [], ["a"]]
+    assert found[0]["a"] is found[4]["a"]
 
 
 async def test_lookup_never_shares_a_read_that_began_before_it(open_db, postgres_url):

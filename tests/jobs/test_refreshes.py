@@ -6,7 +6,6 @@ import pytest
 
 from tests.fakes.provider import Provider, page
 from vault.api.credentials import UpdateCredential
-from vault.api.sessions import Resolve
 from vault.credentials.lease import LEASE_SECONDS, Cause, Result
 from vault.credentials.refresh import refresh
 from vault.credentials.update import update_credential
@@ -25,9 +24,7 @@ async def add_many(site, provider, count):
 
 async def hand_out(site, credential):
     servers = {"demo": {"type": "http", "url": credential.auth.mcp_server_url}}
-    await site.call(
-        resolve, Resolve.model_validate({"vault_ids": [credential.vault_id], "mcp_servers": servers})
-    )
+    await site.call(resolve, {"vault_ids": [credential.vault_id], "mcp_servers": servers})
 
 
 async def test_a_token_is_refreshed_once_it_is_within_the_look_ahead(site, provider, clock):

@@ -9,7 +9,6 @@ from vault.access.api_keys import add_api_key
 from vault.api.connect_links import CreateConnectLink
 from vault.api.credentials import UpdateCredential
 from vault.api.fields import to_datetime
-from vault.api.sessions import CreateSession
 from vault.api.vaults import CreateVault
 from vault.api.webhooks import CreateWebhook
 from vault.connect.links import create_link
@@ -62,7 +61,7 @@ async def test_each_kind_of_record_is_pruned_at_its_age_and_no_sooner(site, cloc
         lambda tx: add_api_key(tx, service.keyring, workspace_id, scopes=[], name=None, now=clock())
     )
     session = {"vault_ids": [vault_id], "mcp_servers": {"demo": {"url": URL}}, "ttl_seconds": 3600}
-    await start_session(service, replace(site.caller, actor=key["id"]), CreateSession.model_validate(session))
+    await start_session(service, replace(site.caller, actor=key["id"]), session)
     await service.db.append(*(audit(site.caller, "filler", clock()) for _ in range(BATCH_ROWS)))
     events = len(await service.db.scan(audit_events.select()))
     await site.rotate()

@@ -131,8 +131,17 @@ _Tool = Annotated[
 ]
 
 
-class Start(Request):
+class VaultIds(Request):
+    """The part of a start that differs from one end user to the next."""
+
+    model_config = ConfigDict(extra="ignore")
+
     vault_ids: Annotated[list[Id], Field(max_length=MAX_VAULTS)]
+
+
+class Start(VaultIds):
+    model_config = ConfigDict(extra="forbid")
+
     mcp_servers: McpServers
     tools: Annotated[list[_Tool], Field(max_length=512)] | None = None
     permission_policy: PermissionPolicy | None = None

@@ -9,20 +9,20 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence, Sized
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Table
 
-from vault.db.statements import Arguments, Change, Compiler, Params, Row, Statement, inserting, updating
+from vault.db.lookups import Lookups
+from vault.db.statements import Change, Compiler, Params, Row, Statement, inserting, updating
 from vault.errors import UnavailableError
 from vault.logs import describe, get_log
-from vault.tasks import Tasks
+from vault.tasks import Tasks, settle
 
 T = TypeVar("T")
-_Waiting = dict[Arguments, list[asyncio.Future[Sequence[Row]]]]
 
 # More than this many waiting writes means that the disk is not keeping up.
 MAX_WAITING_WRITES = 20_000
@@ -80,16 +80,17 @@ class Transaction(ABC):
 class Database(ABC):
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
+        self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
-        self._looking: dict[Statement, _Waiting] = {}
+        self._lookups = Lookups(self._tasks, self._look_up)
         self._appending: list[tuple[Sequence[Change], asyncio.Future[None]]] = []
         self._trailing: list[Change] = []
         self._snapshots = asyncio.Semaphore(MAX_SNAPSHOTS)
         self._is_closing = False
 
     @abstractmethod
-    async def _look_up(self, statement: Statement, arguments: Sequence[Arguments]) -> Sequence[Sequence[Row]]:
-        """The rows for each of `arguments`."""
+    async def _look_up(self, statement: Statement, params: Sequence[Params]) -> Sequence[Sequence[Row]]:
+        """The rows for each of `params`."""
 
     @abstractmethod
     def _open_snapshot(self) -> AbstractAsyncContextManager[Transaction]: ...
@@ -106,18 +107,21 @@ class Database(ABC):
     async def alter_schema(self, work: Callable[[Connection], None]) -> None:
         """Runs `work` on a SQLAlchemy connection, in one transaction and one process at a time."""
 
-    async def lookup(self, statement: Statement, /, **params: Any) -> Sequence[Row]:
+    def lookup(self, statement: Statement, /, **params: Hashable) -> Awaitable[Sequence[Row]]:
         """A read of a few rows by an index. It sees everything committed before it was called.
 
-        Lookups that arrive in one turn of the event loop are made together, and equal ones only once.
         The rows are shared, come in no promised order, and may have a column more than was asked for.
         """
-        if (waiting := self._looking.get(statement)) is None:
-            waiting = self._looking[statement] = defaultdict(list)
-            self._tasks.once(object(), partial(self._answer_lookups, statement))
-        done: asyncio.Future[Sequence[Row]] = asyncio.Future()
-        waiting[self._compiler.compile(statement).bind(params)].append(done)
-        return await done
+        return self._lookups.join(statement, params).ask()
+
+    def lookup_each(
+        self, statement: Statement, keys: Sequence[str], /, **params: Hashable
+    ) -> Awaitable[dict[str, list[Row]]]:
+        """`lookup`, by key and in the keys' order, of a statement that has `Among(column, "keys")`.
+
+        The statement labels that column `key`. Callers that differ only in their keys share one query.
+        """
+        return self._lookups.join(statement, params).ask_for(keys)
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[Transaction]:
@@ -141,7 +145,7 @@ class Database(ABC):
     async def append(self, *changes: Change) -> None:
         """Commits `changes` as one, together with whatever others append meanwhile."""
         check_backlog(len(self._appending))
-        done = asyncio.get_running_loop().create_future()
+        done = self._loop.create_future()
         self._appending.append((changes, done))
         self._tasks.once("append", self._commit_appended)
         await done
@@ -157,31 +161,13 @@ class Database(ABC):
         self._is_closing = True
         await self._tasks.drain()
 
-    async def _answer_lookups(self, statement: Statement) -> None:
-        # From here on nobody joins, so every caller's read begins after its call did.
-        await self._answer(statement, self._looking.pop(statement))
-
-    async def _answer(self, statement: Statement, waiting: _Waiting) -> None:
-        failure = None
-        try:
-            results = await self._look_up(statement, list(waiting))
-        except Exception as error:
-            if len(waiting) > 1 and not isinstance(error, UnavailableError):
-                # One caller's mistake must not fail the others.
-                await asyncio.gather(*(self._answer(statement, {key: waiting[key]}) for key in waiting))
-                return
-            results, failure = [()] * len(waiting), error
-        for callers, rows in zip(waiting.values(), results, strict=True):
-            for done in callers:
-                settle(done, rows, failure)
-
     async def _wait_for_company(self, waiting: Sized) -> None:
         """Lets the requests that are being served add their writes, since a commit costs about the same."""
         deadline, quiet_turns = time.monotonic() + COMPANY_SECONDS, 0
         while quiet_turns < QUIET_TURNS and time.monotonic() < deadline:
             count = len(waiting)
             await asyncio.sleep(0)
-            quiet_turns = 0 if self._looking or len(waiting) > count else quiet_turns + 1
+            quiet_turns = 0 if self._lookups.waiting or len(waiting) > count else quiet_turns + 1
 
     async def _commit_appended(self) -> None:
         while self._appending:
@@ -240,13 +226,3 @@ def check_backlog(waiting: int) -> None:
 
 def _not_keeping_up() -> UnavailableError:
     return UnavailableError("The vault's database is not keeping up. Try again shortly.")
-
-
-def settle(future: asyncio.Future[T], result: T, failure: Exception | None) -> None:
-    """Tells a waiting caller, unless it has left."""
-    if future.done():
-        return
-    if failure:
-        future.set_exception(failure)
-    else:
-        future.set_result(result)

@@ -14,7 +14,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from vault.db.database import PATIENCE_SECONDS, ConstraintError, Database, Transaction, check_backlog
-from vault.db.statements import Among, Arguments, Compiler, Params, Rarely, Row, Statement
+from vault.db.statements import Among, Compiler, Params, Rarely, Row, Statement
 from vault.errors import UnavailableError
 
 T = TypeVar("T")
@@ -107,10 +107,10 @@ async def _borrow(pool: asyncpg.Pool) -> AsyncIterator[asyncpg.Connection]:
 
 
 class Postgres(Database):
-    def __init__(self, url: str, lookups: asyncpg.Pool, transactions: asyncpg.Pool) -> None:
+    def __init__(self, url: str, readers: asyncpg.Pool, transactions: asyncpg.Pool) -> None:
         super().__init__(Compiler(PGDialect_asyncpg(paramstyle="numeric_dollar"), tuple))  # type: ignore[no-untyped-call]
         self._url = url
-        self._lookups = lookups
+        self._readers = readers
         self._transactions = transactions
         self._writing: set[asyncio.Task[Any]] = set()
 
@@ -121,13 +121,14 @@ class Postgres(Database):
         sizes = LOOKUP_CONNECTIONS, TRANSACTION_CONNECTIONS
         return cls(url, *[await asyncpg.create_pool(url, min_size=0, max_size=n, **options) for n in sizes])
 
-    async def _look_up(self, statement: Statement, arguments: Sequence[Arguments]) -> Sequence[Sequence[Row]]:
+    async def _look_up(self, statement: Statement, params: Sequence[Params]) -> Sequence[Sequence[Row]]:
         """In one round trip. The driver joins the results, so each row says which it belongs to."""
-        query, number = self._compiler.compile(statement), len(arguments[0]) + 1
-        sql = f"SELECT *, ${number}::int AS lookup FROM ({query.sql}) AS found"
+        query = self._compiler.compile(statement)
+        arguments = [(*query.bind(each), number) for number, each in enumerate(params)]
+        sql = f"SELECT *, ${len(arguments[0])}::int AS lookup FROM ({query.sql}) AS found"
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS), _borrow(self._lookups) as driver:
-                rows = await driver.fetchmany(sql, [(*each, n) for n, each in enumerate(arguments)])
+            async with asyncio.timeout(PATIENCE_SECONDS), _borrow(self._readers) as driver:
+                rows = await driver.fetchmany(sql, arguments)
         except _DRIVER_ERRORS as error:
             raise _translate(error) from None
         results: list[list[Row]] = [[] for _ in arguments]
@@ -153,7 +154,7 @@ class Postgres(Database):
     async def find_revision(self) -> str | None:
         """Raises the driver's errors, which say why a first connection failed."""
         try:
-            revision: str | None = await self._lookups.fetchval("SELECT version_num FROM alembic_version")
+            revision: str | None = await self._readers.fetchval("SELECT version_num FROM alembic_version")
         except asyncpg.UndefinedTableError:
             return None
         return revision
@@ -169,7 +170,7 @@ class Postgres(Database):
     async def close(self) -> None:
         await super().close()
         await asyncio.gather(*self._writing, return_exceptions=True)
-        self._lookups.terminate()
+        self._readers.terminate()
         self._transactions.terminate()
 
     async def _write(self, work: Callable[[Transaction], Awaitable[T]], tries: int = DEADLOCK_TRIES) -> T:

@@ -27,10 +27,10 @@ from vault.db.database import (
     Database,
     Transaction,
     check_backlog,
-    settle,
 )
 from vault.db.statements import Among, Arguments, Compiler, Params, Query, Rarely, Row, Statement
 from vault.errors import UnavailableError
+from vault.tasks import settle
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Transaction], Awaitable[Any]], asyncio.Future[Any]]
@@ -190,15 +190,15 @@ class SQLite(Database):
         self._jobs: list[_Job] = []
         self._committer = ThreadPoolExecutor(1)
 
-    async def _look_up(self, statement: Statement, arguments: Sequence[Arguments]) -> Sequence[Sequence[Row]]:
+    async def _look_up(self, statement: Statement, params: Sequence[Params]) -> Sequence[Sequence[Row]]:
         # A commit empties the page cache of every connection but its own.
         connection = self._reader if self._is_writing else self._writer
         query = self._compiler.compile(statement)
-        if len(arguments) == 1:
-            return [connection.fetch(query, arguments[0])]
+        if len(params) == 1:
+            return [connection.fetch(query, query.bind(params[0]))]
         connection.driver.execute("BEGIN")  # Takes the read lock once for all.
         try:
-            return [connection.fetch(query, each) for each in arguments]
+            return [connection.fetch(query, query.bind(each)) for each in params]
         finally:
             connection.driver.rollback()
 
@@ -221,7 +221,7 @@ class SQLite(Database):
 
     async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         check_backlog(len(self._jobs))
-        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[T] = self._loop.create_future()
         self._jobs.append((work, done))
         self._tasks.once("write", self._commit_jobs)
         return await done
@@ -279,7 +279,7 @@ class SQLite(Database):
                 outcomes.append((await group[0][0](self._writer), None))
             else:
                 outcomes = [await self._run_in_savepoint(work) for work, _ in group]
-            await asyncio.get_running_loop().run_in_executor(self._committer, driver.commit)
+            await self._loop.run_in_executor(self._committer, driver.commit)
         finally:
             driver.rollback()
             self._is_writing = False

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import bindparam, select
 
 from vault.access.caller import Caller, Scope
@@ -30,9 +31,9 @@ from vault.events.audit import audit, audit_by_vault
 from vault.ids import is_id, new_ordered_id
 from vault.service import Service
 from vault.sessions.faults import read_faults, show_event
+from vault.sessions.lineup import read_start
 from vault.sessions.matching import STATES, describe_servers, match
-from vault.sessions.plan import Plan, read_servers
-from vault.sessions.policy import apply_policy
+from vault.sessions.plan import Plan
 from vault.urls import parse_url
 
 _s = sessions.c
@@ -48,15 +49,12 @@ def grants(row: Row) -> tuple[str, str]:
     return row["api_key_id"], repr(row["expires_at"])
 
 
-async def start_session(service: Service, caller: Caller, request: CreateSession) -> dict[str, Any]:
-    """A `StartedSession`."""
+async def start_session(service: Service, caller: Caller, body: object) -> dict[str, Any]:
+    """From the JSON of a `CreateSession` to that of a `StartedSession`."""
     caller.require(Scope.SESSIONS)
-    servers, entries = read_servers(request.mcp_servers)
-    plan = Plan(
-        vault_ids=list(dict.fromkeys(request.vault_ids)),
-        servers=servers,
-        tool_lists=apply_policy(request, servers),
-    )
+    vault_ids, lineup = read_start(CreateSession, body)
+    servers, entries = lineup.servers.copy(), lineup.entries.copy()
+    plan = Plan(vault_ids=list(dict.fromkeys(vault_ids)), servers=servers, tool_lists=lineup.tool_lists)
     matches = await match(
         service.db, STATES, caller.workspace_id, plan.vault_ids, servers.values(), needs_every_vault=True
     )
@@ -69,7 +67,7 @@ async def start_session(service: Service, caller: Caller, request: CreateSession
         "api_key_id": caller.actor,
         "token_hash": hash_token(token),
         "created_at": now,
-        "expires_at": now + (request.ttl_seconds or DEFAULT_TTL_SECONDS),
+        "expires_at": now + (lineup.request.ttl_seconds or DEFAULT_TTL_SECONDS),
         "faults": None,
     }
     row["mac"] = sign_row(service.keyring, row, *grants(row))
@@ -79,9 +77,9 @@ async def start_session(service: Service, caller: Caller, request: CreateSession
     )
     for spelled, server in servers.items():
         if credential := matches.get(server.name):
-            server.vault_id = credential["vault_id"]
+            servers[spelled] = replace(server, vault_id=credential["vault_id"])
         if server.url:
-            entries[server.name] |= {"url": base_url + spelled, "headers": headers}
+            entries[server.name] = {**entries[server.name], "url": base_url + spelled, "headers": headers}
     events = audit_by_vault(caller, "vault_session.created", now, matches.values(), session_id=session_id)
     shown = await _show(service, row, plan, matches)
     await service.keyring.with_current_key(

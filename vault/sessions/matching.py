@@ -1,6 +1,6 @@
 """Finds each server's credential: the first vault with a match wins, whatever that match's health."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import and_, bindparam, select
@@ -29,9 +29,9 @@ def _matches(*columns: Any) -> Statement:
         Among(_c.normalized_url, "urls"),
     )
     return (
-        select(*columns, vaults.c.id.label("found_id"), vaults.c.archived_at.label("vault_archived_at"))
+        select(*columns, vaults.c.id.label("key"), vaults.c.archived_at.label("vault_archived_at"))
         .select_from(vaults.outerjoin(credentials, is_match))
-        .where(Among(vaults.c.id, "vault_ids"), unindexed(vaults.c.workspace_id) == bindparam("workspace_id"))
+        .where(Among(vaults.c.id, "keys"), unindexed(vaults.c.workspace_id) == bindparam("workspace_id"))
     )
 
 
@@ -50,18 +50,17 @@ async def match(
 ) -> dict[str, Row]:
     """Credentials by server name. A server that is bound to a vault looks in that one alone."""
     urls = [(server, parse_url(server.url).normalized) for server in servers if server.url]
-    rows = await db.lookup(
-        query, workspace_id=workspace_id, vault_ids=vault_ids, urls=[url for _, url in urls]
+    found = await db.lookup_each(
+        query, vault_ids, workspace_id=workspace_id, urls=tuple([u for _, u in urls])
     )
     if needs_every_vault:
-        _check_vaults(vault_ids, rows)
-    by_place = {(row["vault_id"], row["normalized_url"]): row for row in rows}
-    matches = {}
-    for server, url in urls:
-        for vault_id in [server.vault_id] if server.vault_id else vault_ids:
-            if row := by_place.get((vault_id, url)):
-                matches[server.name] = row
-                break
+        _check_vaults(vault_ids, found)
+    matches: dict[str, Row] = {}
+    for vault_id, rows in found.items():
+        held = {row["normalized_url"]: row for row in rows}
+        for server, url in urls:
+            if url in held and server.vault_id in (None, vault_id):
+                matches.setdefault(server.name, held[url])
     return matches
 
 
@@ -84,12 +83,11 @@ async def describe_servers(
     return statuses
 
 
-def _check_vaults(vault_ids: list[str], rows: Sequence[Row]) -> None:
-    found = {row["found_id"]: row["vault_archived_at"] for row in rows}
+def _check_vaults(vault_ids: list[str], found: dict[str, list[Row]]) -> None:
     for vault_id in vault_ids:
         if vault_id not in found:
             raise not_found("vault", vault_id)
-        if found[vault_id] is not None:
+        if found[vault_id][0]["vault_archived_at"] is not None:
             raise archived("vault", vault_id)
 
 

@@ -25,7 +25,7 @@ async def explain_misses(
     db: Database, workspace_id: str, vault_ids: list[str], wanted: list[Url]
 ) -> list[str]:
     by_domain: dict[str, list[Url]] = {}
-    for row in await db.lookup(_HELD_URLS, workspace_id=workspace_id, vault_ids=vault_ids):
+    for row in await db.lookup(_HELD_URLS, workspace_id=workspace_id, vault_ids=tuple(vault_ids)):
         held = parse_url(row["normalized_url"])
         by_domain.setdefault(_domain(held), []).append(held)
     return [_explain(url, by_domain.get(_domain(url), [])) for url in wanted]

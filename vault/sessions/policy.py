@@ -1,5 +1,7 @@
 """Tool policy. The proxy enforces `enabled`. Asking is the client's job, from the lists made here."""
 
+from msgspec.structs import replace
+
 from vault.api.sessions import MAX_TOOL_CONFIGS, DefaultConfig, McpToolset, PermissionPolicy, Start
 from vault.errors import InvalidRequestError
 from vault.sessions.names import spell
@@ -9,7 +11,7 @@ _NO_CONFIG = DefaultConfig()
 
 
 def apply_policy(request: Start, servers: dict[str, Server]) -> dict[str, list[str]]:
-    """Sets each server's enabled tools, and returns the three lists of tools in the SDK's spelling."""
+    """Replaces each server with one that knows its enabled tools, and returns the three lists of tools."""
     toolsets = _match_toolsets(request, servers)
     allows_all = _allows(request.permission_policy, otherwise=False)
     allowed, asked, disallowed = [], [], []
@@ -18,9 +20,9 @@ def apply_policy(request: Start, servers: dict[str, Server]) -> dict[str, list[s
         if not (toolset or allows_all):
             continue
         default = (toolset and toolset.default_config) or _NO_CONFIG
-        server.enables_by_default = default.enabled is not False
+        enables = default.enabled is not False
         allows = _allows(default.permission_policy, otherwise=allows_all)
-        if has_wildcard := server.enables_by_default and allows:
+        if has_wildcard := enables and allows:
             allowed.append(f"mcp__{spelled}__*")
 
         seen, exceptions = set(), set()
@@ -30,8 +32,8 @@ def apply_policy(request: Start, servers: dict[str, Server]) -> dict[str, list[s
                     f"tools: two configs would both apply to `{tool}` in the Agent SDK."
                 )
             seen.add(tool)
-            is_enabled = server.enables_by_default if config.enabled is None else config.enabled
-            if is_enabled != server.enables_by_default:
+            is_enabled = enables if config.enabled is None else config.enabled
+            if is_enabled != enables:
                 exceptions.add(config.name)
             is_allowed = _allows(config.permission_policy, otherwise=allows)
             if not is_enabled:
@@ -40,8 +42,8 @@ def apply_policy(request: Start, servers: dict[str, Server]) -> dict[str, list[s
                 allowed.append(tool)
             elif has_wildcard and not is_allowed:
                 asked.append(tool)
-        server.exceptions = frozenset(exceptions)
-        if server.url is None and server.hides_tools:
+        servers[spelled] = replace(server, enables_by_default=enables, exceptions=frozenset(exceptions))
+        if server.url is None and servers[spelled].hides_tools:
             raise InvalidRequestError(
                 f"tools: `{spelled}` is a local server, so the vault could not enforce disabling its tools."
             )

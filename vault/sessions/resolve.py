@@ -14,9 +14,8 @@ from vault.db.tables.credentials import credentials
 from vault.errors import InvalidRequestError, TamperedError
 from vault.events.audit import audit_by_vault
 from vault.service import Service
+from vault.sessions.lineup import read_start
 from vault.sessions.matching import SECRETS, describe_servers, match
-from vault.sessions.plan import read_servers
-from vault.sessions.policy import apply_policy
 
 MAX_DEFAULT_MIN_TTL_SECONDS = 1800
 # A token with this much of its life left is as good as a new one.
@@ -27,14 +26,14 @@ class _WithheldError(Exception):
     pass
 
 
-async def resolve(service: Service, caller: Caller, request: Resolve) -> dict[str, Any]:
-    """A `Resolution`."""
+async def resolve(service: Service, caller: Caller, body: object) -> dict[str, Any]:
+    """From the JSON of a `Resolve` to that of a `Resolution`."""
     caller.require(Scope.SECRETS)
+    vault_ids, lineup = read_start(Resolve, body)
+    request = lineup.request
     if request.tools is not None:
         raise InvalidRequestError("tools: only the proxy can enforce a tool policy. Use /v1/vault_sessions.")
-    by_spelling, entries = read_servers(request.mcp_servers)
-    tool_lists = apply_policy(request, by_spelling)
-    db, servers, place = service.db, by_spelling.values(), (caller.workspace_id, request.vault_ids)
+    db, servers, place = service.db, lineup.servers.values(), (caller.workspace_id, vault_ids)
 
     matches = await match(db, SECRETS, *place, servers, needs_every_vault=True)
     now = service.clock()
@@ -44,6 +43,7 @@ async def resolve(service: Service, caller: Caller, request: Resolve) -> dict[st
         now = service.clock()
 
     statuses = await describe_servers(db, *place, servers, matches, now)
+    entries = lineup.entries.copy()
     handed_out: dict[str, Row] = {}
     for server, status in zip(servers, statuses, strict=True):
         access = None
@@ -55,10 +55,11 @@ async def resolve(service: Service, caller: Caller, request: Resolve) -> dict[st
             except (_WithheldError, TamperedError) as error:
                 status |= {"status": Status.UNAVAILABLE, "hint": str(error)}
         if server.url:
-            entries[server.name] |= {"url": server.url, "headers": bearer_headers(access, server.headers)}
+            headers = bearer_headers(access, server.headers)
+            entries[server.name] = {**entries[server.name], "url": server.url, "headers": headers}
 
     await db.append(*_records(caller, handed_out, now))
-    return {"type": "resolution", "mcp_servers": entries, "servers": statuses, **tool_lists}
+    return {"type": "resolution", "mcp_servers": entries, "servers": statuses, **lineup.tool_lists}
 
 
 def _min_ttl(row: Row, asked: int | None) -> float:

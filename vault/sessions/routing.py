@@ -7,6 +7,7 @@ between calls is only the plan, which cannot change except that a server gets bo
 import hmac
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import and_, bindparam, select
 
 from vault.access.caller import Caller
@@ -123,7 +124,7 @@ class Router:
         plan = await self._open_plan(session)
         server = plan.servers[address.server]
         if server.vault_id is None:
-            server.vault_id = vault_id
+            plan.servers[address.server] = replace(server, vault_id=vault_id)
             await tx.update(sessions, session["id"], self._service.keyring.seal(sessions, session, plan))
         return plan
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
@@ -98,16 +98,16 @@ class Shortcut:
 
     def __init__(self, route: ApiRoute) -> None:
         self.route = route
-        self._model: type[BaseModel] = route.endpoint.__annotations__["body"]
+        self._validate = TypeAdapter(route.endpoint.__annotations__["body"]).validator.validate_python
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send, path_params: dict[str, str]) -> None:
         scope["route"] = self.route
         call = await self.route.accept(scope, receive)
         try:
-            body = self._model.model_validate(await call.read_json())
+            body = self._validate(await call.read_json())
+            result = await self.route.endpoint(call, **path_params, body=body)
         except ValidationError as error:
             raise invalid_request(error.errors(include_input=False)) from None
-        result = await self.route.endpoint(call, **path_params, body=body)
         content = (
             result.model_dump_json().encode()
             if isinstance(result, BaseModel)

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Query
+from pydantic import SkipValidation
 
 from vault.access.caller import Scope
 from vault.api.fields import Page, PageQuery
@@ -26,13 +27,13 @@ secrets_router = api_router(Scope.SECRETS, tag="sessions")
 
 
 @secrets_router.post("/v1/resolve", response_model=Resolution)
-async def resolve_tokens(call: Call, body: Resolve) -> dict[str, Any]:
+async def resolve_tokens(call: Call, body: SkipValidation[Resolve]) -> dict[str, Any]:
     """Gives each server's own URL with its real token. A session keeps tokens from the agent."""
     return await resolve(call.service, call.caller, body)
 
 
 @router.post("/v1/vault_sessions", response_model=StartedSession)
-async def start_session(call: Call, body: CreateSession) -> dict[str, Any]:
+async def start_session(call: Call, body: SkipValidation[CreateSession]) -> dict[str, Any]:
     """Gives `mcp_servers` that lead through the proxy, ready for the Agent SDK."""
     return await lifecycle.start_session(call.service, call.caller, body)
 
