@@ -26,8 +26,6 @@ def run(folder, upstream, seconds):
             folder, "postgres", upstream, vaults=VAULTS, database_url=cluster.create_database()
         ) as postgres,
     ):
-        sqlite.mark_used()
-        postgres.mark_used()
         postgres.vault.sql("VACUUM ANALYZE")
         for name, (kind, connections) in WORK.items():
             on_sqlite, on_postgres = getattr(sqlite, kind)(), getattr(postgres, kind)()

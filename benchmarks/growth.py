@@ -31,9 +31,6 @@ def run(folder, upstream, seconds):
     with run_ours(folder, "base", upstream, vaults=VAULTS) as base:
         with run_ours(folder, "large", upstream, vaults=MANY_VAULTS) as large:
             against = f"{MANY_VAULTS * len(SERVERS):,} credentials against {VAULTS * len(SERVERS):,}"
-            base.mark_used()
-            report("Resolve, first use in ten minutes", against, base.resolves(), large.resolves())
-            large.mark_used()
             report("Resolve", against, base.resolves(), large.resolves())
             report("Proxied tool call", against, base.tool_calls(), large.tool_calls(), connections=8)
             report("A deep page", against, _deep_page(base), _deep_page(large), connections=8)

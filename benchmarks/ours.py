@@ -4,7 +4,6 @@ import asyncio
 import os
 import random
 import secrets
-import time
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -93,10 +92,6 @@ class Ours:
         return [
             oauth(url, f"{self.upstream}/token") if number % 2 else bearer(url) for url in self.urls.values()
         ]
-
-    def mark_used(self):
-        """The state that a warm-up soon puts a small vault in, and a large one never."""
-        self.vault.sql("UPDATE credentials SET last_used_at = ?, resolved_revision = revision", time.time())
 
     def resolves(self, vault_ids=None):
         return self._starts("/v1/resolve", vault_ids, "Bearer upstream%-.*" * len(SERVERS))

@@ -17,6 +17,7 @@ from vault.egress.client import Egress
 from vault.errors import SetupError, UnavailableError
 from vault.logs import describe, get_log
 from vault.metrics import Metrics
+from vault.recent import Recent
 from vault.settings import Settings
 from vault.tasks import Tasks
 
@@ -35,6 +36,7 @@ class Service:
     clock: Callable[[], float]
     """Seconds since the Unix epoch, which is how every `…_at` is held."""
     metrics: Metrics = field(default_factory=Metrics)
+    noted_uses: Recent = field(default_factory=Recent)
 
     async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         """`Database.write`, safe against a data key that is retired meanwhile."""

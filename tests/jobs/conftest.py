@@ -25,6 +25,7 @@ from vault.db.tables.credentials import credentials
 from vault.db.tables.events import audit_events
 from vault.jobs.rotate import rotate
 from vault.service import open_service
+from vault.sessions.resolve import resolve
 from vault.settings import Settings
 from vault.tasks import Tasks
 
@@ -52,6 +53,10 @@ class Site:
 
     async def row(self, credential):
         return (await self.service.db.lookup(CREDENTIAL_BY_ID, id=credential.id))[0]
+
+    async def hand_out(self, credential):
+        servers = {"demo": {"type": "http", "url": credential.auth.mcp_server_url}}
+        await self.call(resolve, {"vault_ids": [credential.vault_id], "mcp_servers": servers})
 
     async def change(self, credential, **columns):
         await self.service.write(lambda tx: tx.update(credentials, credential.id, columns))

@@ -11,7 +11,6 @@ from vault.credentials.refresh import refresh
 from vault.credentials.update import update_credential
 from vault.db.markers import FIND_MARKER, Marker, set_marker
 from vault.jobs.lanes import MAX_CALLS_PER_LANE, PAGE_ROWS
-from vault.sessions.resolve import resolve
 
 pytestmark = pytest.mark.anyio
 
@@ -20,11 +19,6 @@ ONE = {"due": 1, "refreshed": 1}
 
 async def add_many(site, provider, count):
     return await asyncio.gather(*(site.add(provider.mint_auth()) for _ in range(count)))
-
-
-async def hand_out(site, credential):
-    servers = {"demo": {"type": "http", "url": credential.auth.mcp_server_url}}
-    await site.call(resolve, {"vault_ids": [credential.vault_id], "mcp_servers": servers})
 
 
 async def test_a_token_is_refreshed_once_it_is_within_the_look_ahead(site, provider, clock):
@@ -54,7 +48,7 @@ async def test_an_idle_grant_is_refreshed_once_a_day_until_it_is_changed_or_used
 
     clock.jump(hours=25)
     assert await site.rotate() == ONE
-    await hand_out(site, credential)
+    await site.hand_out(credential)
     clock.jump(hours=2)
     assert await site.rotate() == ONE
 
@@ -74,7 +68,7 @@ async def test_keep_alive_spares_a_token_that_resolve_handed_out(
     site, provider, clock, lifetime, days_spared
 ):
     provider.token_lifetime = lifetime
-    await hand_out(site, await site.add(provider.mint_auth()))
+    await site.hand_out(await site.add(provider.mint_auth()))
     clock.jump(days=days_spared, hours=1)
     assert await site.rotate() == {"due": 1, "deferred": 1}
     assert await site.rotate() == {}

@@ -29,6 +29,7 @@ from vault.credentials.secrets import (
     open_secrets,
     secret_columns,
 )
+from vault.credentials.uses import was_handed_out
 from vault.db.database import Transaction
 from vault.db.markers import FIND_MARKER, Marker
 from vault.db.statements import Row
@@ -104,7 +105,7 @@ async def claim(
             return Result.HELD
     if cause is not Cause.FORCED and service.clock() < (row["retry_at"] or 0):
         return Result.BACKING_OFF
-    if cause is Cause.KEEP_ALIVE and (spared_until := find_spared_until(row, service.clock())):
+    if cause is Cause.KEEP_ALIVE and (spared_until := await _find_spared_until(tx, row, service.clock())):
         await tx.update(credentials, row["id"], {"keep_alive_at": spared_until})
         return Result.SPARED
     try:
@@ -117,13 +118,13 @@ async def claim(
     return Lease(lease_id, row, secrets, cause, service.clock() + LEASE_SECONDS)
 
 
-def find_spared_until(row: Row, now: float) -> float | None:
+async def _find_spared_until(tx: Transaction, row: Row, now: float) -> float | None:
     """Some providers end the old access token on a refresh, so one that resolve handed out is left until due.
 
     Without a stated expiry it may still expire, and no server's 401 would ever reach the vault.
     """
     due_at: float = row["refresh_due_at"] or row["secret_updated_at"] + 2 * KEEP_ALIVE_SECONDS
-    return due_at if row["resolved_revision"] == row["revision"] and now < due_at else None
+    return due_at if now < due_at and await was_handed_out(tx, row) else None
 
 
 async def settle_success(

@@ -3,13 +3,13 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import Select, select
+from sqlalchemy import Select
 
 from vault.access.caller import Caller, Scope
 from vault.api.credentials import Credential, Health, SearchQuery
 from vault.api.fields import Page, to_datetime, to_optional_datetime
 from vault.api.vaults import ListQuery
-from vault.credentials.rows import get_credential_row, get_vault_row
+from vault.credentials.rows import CREDENTIALS, get_credential_row, get_vault_row
 from vault.db.paging import read_page
 from vault.db.statements import Row
 from vault.db.tables.credentials import IS_UNHEALTHY, credentials
@@ -58,13 +58,13 @@ async def list_credentials(
 ) -> Page[Credential]:
     caller.require(Scope.MANAGE)
     await get_vault_row(service.db, caller, vault_id)
-    return await _read_page(service, select(credentials).where(_c.vault_id == vault_id), query)
+    return await _read_page(service, CREDENTIALS.where(_c.vault_id == vault_id), query)
 
 
 async def search_credentials(service: Service, caller: Caller, query: SearchQuery) -> Page[Credential]:
     """Across all of the workspace's vaults."""
     caller.require(Scope.MANAGE)
-    found = select(credentials).where(_c.workspace_id == caller.workspace_id)
+    found = CREDENTIALS.where(_c.workspace_id == caller.workspace_id)
     if query.mcp_server_url:
         found = found.where(_c.normalized_url == query.mcp_server_url.normalized)
     if query.health:

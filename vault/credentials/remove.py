@@ -12,6 +12,7 @@ from vault.credentials.read import show_credential
 from vault.credentials.revocations import queue_revocation
 from vault.credentials.rows import lock_credential
 from vault.credentials.secrets import NO_LEASE
+from vault.credentials.uses import FORGET_USES
 from vault.db.database import Transaction
 from vault.db.statements import Row
 from vault.db.tables.credentials import credentials
@@ -52,6 +53,7 @@ async def delete_credential(
     async def delete(tx: Transaction) -> None:
         row = await lock_credential(tx, caller, vault_id, credential_id)
         await delete_row(tx, service, caller, row, revoke=revoke)
+        await tx.run(FORGET_USES, vault_id=vault_id, id=credential_id)
 
     await service.write(delete)
     return DeletedCredential(id=credential_id, vault_credential_id=credential_id)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import bindparam, select
 
 from vault.access.caller import Caller
+from vault.credentials.uses import LAST_USED_AT
 from vault.db.database import Database, Transaction
 from vault.db.statements import Row
 from vault.db.tables.credentials import credentials, vaults
@@ -16,7 +17,8 @@ _VAULT = select(vaults).where(
 )
 _LOCK_VAULT = _VAULT.with_for_update(key_share=True)
 
-CREDENTIAL_BY_ID = select(credentials).where(credentials.c.id == bindparam("id"))
+CREDENTIALS = select(credentials, LAST_USED_AT)
+CREDENTIAL_BY_ID = CREDENTIALS.where(credentials.c.id == bindparam("id"))
 LOCK_CREDENTIAL_BY_ID = CREDENTIAL_BY_ID.with_for_update()
 
 _CREDENTIAL = CREDENTIAL_BY_ID.where(

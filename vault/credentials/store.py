@@ -83,10 +83,10 @@ async def store_credential(
         await tx.update(credentials, row["id"], row)
         await record(tx, caller, "vault_credential.replaced", row, now)
         return (await tx.all(CREDENTIAL_BY_ID, id=row["id"]))[0]
-    row |= {"created_at": now, "archived_at": None, "last_used_at": None}
+    row |= {"created_at": now, "archived_at": None}
     await tx.insert(credentials, row)
     await record(tx, caller, EventType.CREDENTIAL_CREATED, row, now, mcp_server_url=draft.url.masked)
-    return row
+    return row | {"last_used_at": None}
 
 
 async def check_refresh_token_is_free(

@@ -16,6 +16,7 @@ from sqlalchemy import Column, ColumnElement, Double, and_, bindparam, case, fun
 from vault.backoff import asked_delay
 from vault.credentials.lease import Cause, Result
 from vault.credentials.refresh import start_refresh
+from vault.credentials.uses import LAST_USED_AT
 from vault.db.statements import Params, Row
 from vault.db.tables.credentials import IS_KEPT_ALIVE, IS_RENEWABLE, IS_WATCHED, credentials
 from vault.jobs.lanes import PAGE_ROWS, Lane, Report
@@ -30,7 +31,7 @@ MAX_WAITING_CLAIMS = 32
 _c = credentials.c
 _NOW, _HORIZON, _ACTIVE_SINCE = (bindparam(name, type_=Double) for name in ("now", "horizon", "active_since"))
 
-IS_ACTIVE = or_(_c.updated_at > _ACTIVE_SINCE, func.coalesce(_c.last_used_at, 0) > _ACTIVE_SINCE)
+IS_ACTIVE = or_(_c.updated_at > _ACTIVE_SINCE, func.coalesce(LAST_USED_AT, 0) > _ACTIVE_SINCE)
 _IS_EXPIRING = and_(
     IS_WATCHED,
     _c.refresh_due_at <= _HORIZON,

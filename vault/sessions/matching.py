@@ -36,7 +36,7 @@ def _matches(*columns: Any) -> Statement:
 
 
 STATES = _matches(_c.id, _c.vault_id, _c.normalized_url, _c.health, _c.health_reason, _c.expires_at)
-SECRETS = _matches(*FOR_USE)
+SECRETS = _matches(*FOR_USE, _c.lifetime)
 
 
 async def match(

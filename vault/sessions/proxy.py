@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from vault.api.credentials import Health
 from vault.api.sessions import Status
-from vault.credentials.usage import find_use_note
+from vault.credentials.uses import note_proxied
 from vault.egress.client import TRANSPORT_ERRORS, EgressError, explain
 from vault.errors import InvalidRequestError, UnavailableError
 from vault.events.audit import audit
@@ -162,8 +162,8 @@ class Proxy:
         else:
             # A batch waits for its events, so that it cannot fill the queue that all sessions share.
             await db.append(*events)
-        if credential and (note := find_use_note(credential, now, is_handed_out=False)):
-            db.trail(note)
+        if credential:
+            note_proxied(self._service, credential, now)
 
 
 def _is_over(fault: Fault, route: Route) -> bool:

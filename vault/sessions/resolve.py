@@ -8,8 +8,9 @@ from vault.api.sessions import Resolve, Status
 from vault.credentials.lease import Cause
 from vault.credentials.refresh import may_refresh, refresh
 from vault.credentials.secrets import Access
-from vault.credentials.usage import bearer_headers, find_use_note
-from vault.db.statements import Change, Row
+from vault.credentials.usage import bearer_headers
+from vault.credentials.uses import note_handed_out
+from vault.db.statements import Row
 from vault.db.tables.credentials import credentials
 from vault.errors import InvalidRequestError, TamperedError
 from vault.events.audit import audit_by_vault
@@ -58,7 +59,8 @@ async def resolve(service: Service, caller: Caller, body: object) -> dict[str, A
             headers = bearer_headers(access, server.headers)
             entries[server.name] = {**entries[server.name], "url": server.url, "headers": headers}
 
-    await db.append(*_records(caller, handed_out, now))
+    events = audit_by_vault(caller, "vault_credential.resolved", now, handed_out.values())
+    await note_handed_out(service, handed_out.values(), now, events=events)
     return {"type": "resolution", "mcp_servers": entries, "servers": statuses, **lineup.tool_lists}
 
 
@@ -96,9 +98,3 @@ def _check_fit_for_agent(access: Access) -> Access:
             "This token holds `${`, which the Agent SDK would expand. Use /v1/vault_sessions."
         )
     return access
-
-
-def _records(caller: Caller, handed_out: dict[str, Row], now: float) -> list[Change]:
-    notes = (find_use_note(row, now, is_handed_out=True) for row in handed_out.values())
-    events = audit_by_vault(caller, "vault_credential.resolved", now, handed_out.values())
-    return [*filter(None, notes), *events]

@@ -19,6 +19,7 @@ from vault.db.tables.credentials import credentials
 from vault.db.tables.sessions import sessions
 from vault.errors import AuthenticationError, NotFoundError, TamperedError
 from vault.ids import is_id
+from vault.recent import Latest
 from vault.secret import Secret
 from vault.service import Service
 from vault.sessions.faults import Fault, read_faults
@@ -41,7 +42,7 @@ _IS_BOUND = and_(
     _c.archived_at.is_(None),
 )
 _ROUTE = (
-    select(*FOR_USE, *(_s[name].label(label) for name, label in _LABELS))
+    select(*FOR_USE, _c.refresh_due_at, _c.is_unproven, *(_s[name].label(label) for name, label in _LABELS))
     .select_from(WITH_LIVE_KEY.outerjoin(credentials, _IS_BOUND))
     .where(_s.id == bindparam("id"))
 )
@@ -69,7 +70,7 @@ class Route(Struct):
 class Router:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._plans: dict[str, Plan] = {}
+        self._plans = Latest[str, Plan](MAX_KEPT_PLANS)
 
     async def get_route(self, address: Address) -> Route:
         """Raises `AuthenticationError`, or `NotFoundError` for a server that the session does not proxy."""
@@ -114,8 +115,6 @@ class Router:
             if found:
                 plan = await service.write(lambda tx: self._bind(tx, address, found[server.name]["vault_id"]))
         if len(session["sealed"]) <= MAX_KEPT_PLAN_BYTES:
-            if session_id not in self._plans and len(self._plans) >= MAX_KEPT_PLANS:
-                del self._plans[next(iter(self._plans))]
             self._plans[session_id] = plan
         return plan.servers[address.server]
 

@@ -22,6 +22,7 @@ from vault.egress.wire import Response
 from vault.errors import TamperedError, UnavailableError
 from vault.mcp.transport import open_following
 from vault.oauth.challenge import Challenge, find_param, parse_challenges
+from vault.recent import Latest
 from vault.service import Service
 from vault.sessions.faults import CREDENTIAL_GONE, CallFailedError
 from vault.sessions.forwarding import overlay
@@ -47,7 +48,7 @@ class Upstream:
     def __init__(self, service: Service, router: Router) -> None:
         self._service = service
         self._router = router
-        self._nonces: dict[str, str] = {}
+        self._nonces = Latest[str, str](MAX_KEPT_NONCES)
 
     async def send(self, route: Route, call: Outbound) -> tuple[Url, Response]:
         """The URL that answered, and its answer, which the caller closes. Raises `CallFailedError`."""
@@ -117,8 +118,6 @@ class Upstream:
 
     def _keep_nonce(self, credential_id: str, nonce: str) -> None:
         if 0 < len(nonce) <= MAX_NONCE_LENGTH and nonce.isascii():
-            if credential_id not in self._nonces and len(self._nonces) >= MAX_KEPT_NONCES:
-                del self._nonces[next(iter(self._nonces))]
             self._nonces[credential_id] = nonce
 
     async def _note_answer(self, credential: Row, call: Outbound, response: Response) -> None:

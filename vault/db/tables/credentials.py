@@ -1,4 +1,4 @@
-"""Vaults, credentials, and the tokens that wait to be revoked."""
+"""Vaults, credentials, their uses, and the tokens that wait to be revoked."""
 
 from sqlalchemy import (
     Boolean,
@@ -8,6 +8,7 @@ from sqlalchemy import (
     Index,
     Integer,
     LargeBinary,
+    PrimaryKeyConstraint,
     Table,
     Text,
     text,
@@ -66,9 +67,7 @@ credentials = Table(
     Column("health_reason", Text),
     Column("demanded_scope", Text),
     Column("last_refreshed_at", Instant),
-    Column("last_used_at", Instant),
-    # The revision that /v1/resolve last handed out, and the last whose loss was announced.
-    Column("resolved_revision", Integer),
+    # The last revision whose loss was announced.
     Column("announced_revision", Integer),
     # The token replaced a rejected one, and no server has accepted it yet.
     required("is_unproven", Boolean),
@@ -110,6 +109,19 @@ credentials = Table(
         for name in ("expires_at", "provider_retry_at", "refresh_fingerprint", "registered_fingerprint")
     ),
     info={"bound": ("workspace_id", "vault_id", "id", "type", "mcp_server_url", "normalized_url")},
+)
+
+# Apart from `credentials`, and in the order of vaults, so that a resolve rewrites one page and not five.
+credential_uses = Table(
+    "credential_uses",
+    metadata,
+    owner("vault_id", "vaults.id"),
+    required("credential_id"),
+    required("last_used_at", Instant),
+    # The latest revision that /v1/resolve has handed out, or 0.
+    required("resolved_revision", Integer),
+    PrimaryKeyConstraint("vault_id", "credential_id"),
+    sqlite_with_rowid=False,
 )
 
 # A row outlives its credential, whose ID it has, and its vault.
