@@ -32,6 +32,19 @@ def test_the_credentials_header_replaces_the_entrys_own(sqlite_vault):
     assert headers == {"X-Api-Key": "key", "X-Team": "7"}
 
 
+def test_the_same_servers_give_each_vault_its_own_tokens_and_nothing_of_the_last(sqlite_vault):
+    servers = {"a": {"url": URL, "headers": {"X-Team": "7"}}}
+    alice, bob, nobody = (sqlite_vault.create_vault() for _ in range(3))
+    for vault_id in (alice, bob):
+        sqlite_vault.add_bearer(vault_id, URL, f"for-{vault_id}")
+    for vault_id in (alice, nobody, bob, nobody):
+        token = {} if vault_id == nobody else {"Authorization": f"Bearer for-{vault_id}"}
+        entry = sqlite_vault.resolve([vault_id], servers)["mcp_servers"]["a"]
+        assert entry["headers"] == {"X-Team": "7", **token}
+        [status] = sqlite_vault.start_session([vault_id], servers)["servers"]
+        assert status["vault_id"] == (None if vault_id == nobody else vault_id)
+
+
 def test_a_token_that_the_agent_sdk_would_expand_is_withheld(sqlite_vault):
     vault_id = sqlite_vault.create_vault()
     sqlite_vault.add_bearer(vault_id, URL, "${HOME}")

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -41,7 +41,7 @@ _encoder = msgspec.json.Encoder(enc_hook=Secret.reveal)
 
 @cache
 def _decoder(kind: type) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind, dec_hook=lambda _, text: Secret(text))
+    return msgspec.json.Decoder(kind, dec_hook=call)
 
 
 def new_key_row(root: RootKey, *, purpose: str, key_id: int, now: float) -> dict[str, Any]:

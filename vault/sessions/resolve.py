@@ -38,52 +38,62 @@ async def resolve(service: Service, caller: Caller, body: object) -> dict[str, A
 
     matches = await match(db, SECRETS, *place, servers, needs_every_vault=True)
     now = service.clock()
-    if short := [row for row in matches.values() if _wants_refresh(row, request.min_ttl_seconds, now)]:
-        await asyncio.gather(*(refresh(service, row, cause=Cause.DUE) for row in short))
+    short = _find_short_lived(matches, request.min_ttl_seconds, now)
+    if due := [row for row in short.values() if _wants_refresh(row, now)]:
+        await asyncio.gather(*(refresh(service, row, cause=Cause.DUE) for row in due))
         matches = await match(db, SECRETS, *place, servers, needs_every_vault=True)
         now = service.clock()
+        short = _find_short_lived(matches, request.min_ttl_seconds, now)
 
     statuses = await describe_servers(db, *place, servers, matches, now)
     entries = lineup.entries.copy()
     handed_out: dict[str, Row] = {}
     for server, status in zip(servers, statuses, strict=True):
-        access = None
-        if row := matches.get(server.name):
+        name, access = server.name, None
+        if row := matches.get(name):
             try:
                 access = _check_fit_for_agent(await service.keyring.open(credentials, row, Access))
                 handed_out[row["id"]] = row
-                status["hint"] = status["hint"] or _find_expiry_hint(row, request.min_ttl_seconds, now)
+                if name in short:
+                    status["hint"] = status["hint"] or _find_expiry_hint(row, request.min_ttl_seconds, now)
             except (_WithheldError, TamperedError) as error:
                 status |= {"status": Status.UNAVAILABLE, "hint": str(error)}
         if server.url:
-            headers = bearer_headers(access, server.headers)
-            entries[server.name] = {**entries[server.name], "url": server.url, "headers": headers}
+            entries[name] = {
+                **entries[name],
+                "url": server.url,
+                "headers": bearer_headers(access, server.headers),
+            }
 
     events = audit_by_vault(caller, "vault_credential.resolved", now, handed_out.values())
     await note_handed_out(service, handed_out.values(), now, events=events)
     return {"type": "resolution", "mcp_servers": entries, "servers": statuses, **lineup.tool_lists}
 
 
-def _min_ttl(row: Row, asked: int | None) -> float:
-    return min(row["lifetime"] / 2, MAX_DEFAULT_MIN_TTL_SECONDS) if asked is None else asked
+def _find_short_lived(matches: dict[str, Row], asked: int | None, now: float) -> dict[str, Row]:
+    """Those with less life left than was asked for. The default is half of it, within a limit."""
+    horizon = now + (MAX_DEFAULT_MIN_TTL_SECONDS if asked is None else asked)
+    return {
+        name: row
+        for name, row in matches.items()
+        if (expires_at := row["expires_at"]) is not None
+        and expires_at <= horizon
+        and (asked is not None or expires_at - now <= row["lifetime"] / 2)
+    }
 
 
-def _wants_refresh(row: Row, asked: int | None, now: float) -> bool:
-    if row["expires_at"] is None or row["expires_at"] - now > _min_ttl(row, asked):
-        return False
+def _wants_refresh(row: Row, now: float) -> bool:
     # The lifetime of a token that came from elsewhere says nothing about the next one's.
     would_gain = row["last_refreshed_at"] is None or row["expires_at"] - now <= row["lifetime"] * _NEARLY_NEW
     return would_gain and may_refresh(row, now)
 
 
 def _find_expiry_hint(row: Row, asked: int | None, now: float) -> str | None:
-    if row["expires_at"] is None:
-        return None
     if row["expires_at"] <= now:
         return (
             "This token is past its stated expiry and could not be refreshed. The server may still accept it."
         )
-    if (asked is not None or row["provider"]) and row["expires_at"] - now < _min_ttl(row, asked):
+    if asked is not None or row["provider"]:
         return "This token expires sooner than min_ttl_seconds, and no longer-lived one could be had."
     return None
 
