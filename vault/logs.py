@@ -4,10 +4,13 @@ A line is built from chosen fields. An exception's text is never one of them, si
 quote a header or a query parameter there.
 """
 
+import asyncio
 import logging
 import os
+import select
 import time
 import traceback
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -39,16 +42,36 @@ class _StandardError:
 
     def __init__(self) -> None:
         self._is_mid_line = False
+        self._waiting = b""
+
+    def info(self, line: bytes) -> None:
+        """The lines of one turn of the event loop share a write."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            return self.write(line)
+        if len(self._waiting) + len(line) >= select.PIPE_BUF:
+            self._flush()
+        if not self._waiting:
+            loop.call_soon(self._flush)
+        self._waiting += line + b"\n"
+        return None
 
     def write(self, line: bytes) -> None:
-        data = b"\n%s\n" % line if self._is_mid_line else line + b"\n"
-        try:
-            # One unbuffered write, so that the lines of several workers do not mix.
-            self._is_mid_line = os.write(2, data) < len(data)
-        except OSError:
-            return
+        self._send(line + b"\n")
 
-    debug = info = warning = error = critical = write
+    debug = warning = error = critical = write
+
+    def _flush(self) -> None:
+        lines, self._waiting = self._waiting, b""
+        if lines:
+            self._send(lines)
+
+    def _send(self, lines: bytes) -> None:
+        data = b"\n" + lines if self._is_mid_line else lines
+        # One unbuffered write of at most PIPE_BUF, so that the lines of several workers do not mix.
+        with suppress(OSError):
+            self._is_mid_line = os.write(2, data) < len(data)
 
 
 class _LibraryHandler(logging.Handler):

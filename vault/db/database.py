@@ -99,6 +99,10 @@ class Database(ABC):
     async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         """Runs `work` as one transaction. Raises what it raises, or `ConstraintError`."""
 
+    async def _write_batch(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
+        """`write`, for changes that have waited for company already."""
+        await self.write(work)
+
     @abstractmethod
     async def find_revision(self) -> str | None:
         """The schema's revision, or None if there is no schema."""
@@ -200,8 +204,9 @@ class Database(ABC):
 
     async def _commit_together(self, entries: Sequence[Sequence[Change]]) -> Sequence[Exception | None]:
         """Each entry's failure, if any. One caller's mistake does not fail the others."""
+        together = [change for changes in entries for change in changes]
         try:
-            await self.write(partial(_apply_grouped, [change for changes in entries for change in changes]))
+            await self._write_batch(partial(_apply_grouped, together))
         except Exception as error:
             if len(entries) == 1 or isinstance(error, UnavailableError):
                 return [error] * len(entries)

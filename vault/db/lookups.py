@@ -1,4 +1,4 @@
-"""Reads that arrive in one turn of the event loop are made together, and equal ones only once.
+"""Reads that arrive together are made together, and equal ones only once.
 
 Nobody joins a read that has begun, so a caller sees everything committed before it asked.
 """
@@ -60,6 +60,8 @@ class Lookups:
         return question
 
     async def _begin(self, statement: Statement) -> None:
+        # One more poll of the sockets. Requests that go through each step together cost less each.
+        await asyncio.sleep(0)
         await self._answer(statement, list(self.waiting.pop(statement).values()))
 
     async def _answer(self, statement: Statement, questions: list[Question]) -> None:

@@ -188,6 +188,7 @@ class SQLite(Database):
         # Kept between reads, since a new connection has to parse the whole schema.
         self._scanners: list[_ThreadedConnection] = []
         self._jobs: list[_Job] = []
+        self._has_company = False
         self._committer = ThreadPoolExecutor(1)
 
     async def _look_up(self, statement: Statement, params: Sequence[Params]) -> Sequence[Sequence[Row]]:
@@ -226,6 +227,10 @@ class SQLite(Database):
         self._tasks.once("write", self._commit_jobs)
         return await done
 
+    async def _write_batch(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
+        self._has_company = True
+        await self.write(work)
+
     async def find_revision(self) -> str | None:
         execute = self._reader.driver.execute
         if not execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'").fetchall():
@@ -256,7 +261,9 @@ class SQLite(Database):
 
     async def _commit_jobs(self) -> None:
         while self._jobs:
-            await self._wait_for_company(self._jobs)
+            if not self._has_company:
+                await self._wait_for_company(self._jobs)
+            self._has_company = False
             group = self._jobs[:MAX_GROUP]
             del self._jobs[:MAX_GROUP]
             outcomes: list[tuple[Any, Exception | None]]

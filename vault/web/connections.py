@@ -5,12 +5,14 @@ A request pays for two counters here. Deadlines are kept by a slow timer on each
 
 import asyncio
 import resource
+from typing import cast
 
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from vault.ids import new_id
 from vault.web.errors import error_response
+from vault.web.outlet import Outlet
 
 # For each worker. It is above the proxy's limit on open calls, so that the API stays reachable.
 MAX_CONNECTIONS = 20_000
@@ -81,6 +83,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self.transport.abort()
         elif not self.transport.is_closing():
             super().on_headers_complete()
+            if self.scope["method"] == "POST":
+                self.cycle.transport = cast(asyncio.Transport, Outlet(self.transport, self.loop))
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
