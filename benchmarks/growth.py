@@ -13,6 +13,7 @@ from benchmarks.ours import SERVERS, fill, new_vault, oauth, run_ours
 from benchmarks.rig import Request, Workload, compare, on_server_core, print_heading, print_row, resident_mib
 from benchmarks.upstream import run_upstream
 from tests.harness.calls import build_request, http_client
+from tests.harness.postgres import run_cluster
 
 VAULTS = 10_000
 MANY_VAULTS = 200_000
@@ -36,7 +37,9 @@ def run(folder, upstream, seconds):
             report("A deep page", against, _deep_page(base), _deep_page(large), connections=8)
         _big_result(base)
         _idle_streams(folder, base, seconds)
-    _rotation(folder)
+    _rotation(folder, "SQLite")
+    with run_cluster() as cluster:
+        _rotation(folder, "PostgreSQL", cluster.create_database())
 
 
 def _change(before, after):
@@ -92,9 +95,9 @@ def _open_streams(ours, requests):
         yield
 
 
-def _rotation(folder):
+def _rotation(folder, engine, database_url=None):
     soon = (datetime.now(UTC) + timedelta(minutes=10)).isoformat()
-    with run_upstream(folder, ports=PROVIDERS) as providers, new_vault(folder, "rotation") as vault:
+    with run_upstream(folder, ports=PROVIDERS) as providers, new_vault(folder, engine, database_url) as vault:
 
         def make_auths(number):
             provider = providers[number % PROVIDERS]
@@ -108,7 +111,7 @@ def _rotation(folder):
         assert counts["refreshed"] == DUE_CREDENTIALS, counts
         with http_client() as client:
             most = client.get(f"{providers[0]}/most-at-once").json()
-    against = f"{PROVIDERS} providers that answer in 100 ms"
+    against = f"{PROVIDERS} providers that answer in 100 ms, on {engine}"
     print_row(
         f"`rotate`, {DUE_CREDENTIALS:,} due", against, f"{took:.1f} s, at most {most} calls at once to each"
     )

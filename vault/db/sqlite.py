@@ -256,6 +256,7 @@ class SQLite(Database):
         )
         with engine.begin() as connection:
             connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+            connection.exec_driver_sql(f"PRAGMA cache_size=-{_WRITER_CACHE_KIB}")
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             work(connection)
 

@@ -21,7 +21,7 @@ from vault.crypto.root import read_root_keys
 from vault.db.database import Transaction
 from vault.db.engine import list_revisions, open_database, upgrade_schema
 from vault.db.markers import Marker, clear_marker
-from vault.db.statements import Row
+from vault.db.statements import Compiler, Row, insert_into
 from vault.db.tables import metadata
 from vault.db.tables.keys import markers
 from vault.errors import SetupError, TamperedError
@@ -82,11 +82,13 @@ def _restore(
     metadata.drop_all(connection)
     Table("alembic_version", MetaData()).drop(connection)
     upgrade_schema(connection, backup.header.revision)
-    schema = MetaData()
+    schema, compiler = MetaData(), Compiler(connection.dialect, tuple)
     schema.reflect(connection)
     for block in backup.read_blocks():
-        rows = [dict(zip(block.columns, row, strict=True)) for row in block.rows]
-        connection.execute(schema.tables[block.table].insert(), rows)
+        # On the driver, since SQLAlchemy's work for each row would double the time.
+        insert = compiler.compile(insert_into(schema.tables[block.table], tuple(block.columns)))
+        rows = [insert.bind(dict(zip(block.columns, row, strict=True))) for row in block.rows]
+        connection.exec_driver_sql(insert.sql, rows)
         restored.rows[block.table] += len(rows)
     upgrade_schema(connection)
 
@@ -103,7 +105,8 @@ def _restore(
 def _open_every_secret(connection: Connection, keyring: Keyring, restored: Restored) -> None:
     keyring.load(cast(Sequence[Row], connection.execute(ALL_KEYS).mappings().all()))
     for table in list_sealed_tables():
-        sealed = select(table).where(table.c.sealed.is_not(None)).execution_options(yield_per=500)
+        sealed = select(*table.c["key_id", "sealed", *table.info["bound"]]).where(table.c.sealed.is_not(None))
+        sealed = sealed.execution_options(yield_per=500)
         for row in connection.execute(sealed).mappings():
             try:
                 keyring.open_loaded(table, cast(Row, row), msgspec.Raw)
