@@ -123,7 +123,7 @@ class _ThreadedConnection(_Connection):
 
 
 def _connect(path: Path, *, timeout: float) -> sqlite3.Connection:
-    driver = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+    driver = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
     try:
         driver.executescript(_PRAGMAS)
     except sqlite3.Error:
