@@ -66,6 +66,16 @@ async def test_an_unread_answer_never_reaches_the_next_request(make_egress, make
     assert len(peer.connections) == 2
 
 
+async def test_a_second_answer_never_reaches_the_next_request(make_egress, make_peer):
+    peer, egress = await make_peer(), make_egress()
+    await egress.fetch("POST", peer.url(), allow_private=True)
+    [(_, writer)] = peer.connections
+    writer.write(answer(body=b"for alice"))
+    # A round trip elsewhere, by the end of which the stray answer has been read.
+    await egress.fetch("POST", (await make_peer()).url(), allow_private=True)
+    assert (await egress.fetch("POST", peer.url(), allow_private=True)).body == b"ok"
+
+
 async def test_a_connection_whose_request_was_not_read_is_dropped(make_egress, stack):
     writers, egress = [], make_egress()
 

@@ -6,18 +6,24 @@ and proxy variables, none of which may apply here, and would be a fifth of a pro
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from aiohttp.http import StreamWriter
 from msgspec import Struct
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDictProxy
 from yarl import URL
 
 from vault.urls import Url
 
 CONNECT_SECONDS = 10
+# Ends the dialling of a server that always speaks before it is asked.
+MAX_CONNECTION_TRIES = 16
+# A server may answer a larger body without reading it all, and the next request would wait behind the rest.
+MAX_BODY_TO_REUSE = 64 * 1024
 
 Headers = Mapping[str, str] | Sequence[tuple[str, str]]
 
@@ -46,14 +52,6 @@ class Response(Struct):
             self.content.set_exception(aiohttp.ClientConnectionError())
             _hang_up(self.connection)
 
-    def _finish(self) -> None:
-        transport = self.connection.transport
-        # A server may answer before it has read the body, and then never read the rest.
-        if transport and transport.get_write_buffer_size():
-            _hang_up(self.connection)
-        else:
-            self.connection.release()
-
 
 class Pool:
     def __init__(self, connector: aiohttp.TCPConnector, proxy: str | None) -> None:
@@ -64,47 +62,58 @@ class Pool:
 
     async def send(self, method: str, url: Url, headers: Headers, body: bytes | None) -> Response:
         """Returns when the answer's headers arrive. Raises aiohttp's errors, or `ValueError` for a header."""
-        target, may_repeat = self._get_target(url.origin), method != "POST"
-        while True:
-            try:
-                connection = await self._connector.connect(target, [], _TIMEOUT)
-            except TimeoutError:
-                raise aiohttp.ConnectionTimeoutError from None
-            try:
-                # Only now, since connecting is what adds a plain proxy's Proxy-Authorization.
-                fields = target.headers.copy()
-                fields.update(headers)
-                return await self._exchange(connection, method, url, fields, body or b"")
-            except BaseException as error:
-                _hang_up(connection)
-                # The server may have been closing the connection as it left the pool.
-                if not (may_repeat and isinstance(error, aiohttp.ClientConnectionError)):
-                    raise
-                may_repeat = False
+        try:
+            return await self._exchange(method, url, headers, body or b"")
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise
+        except aiohttp.ClientConnectionError:
+            # The server may have been closing the connection as it left the pool.
+            if method != "POST":
+                with suppress(aiohttp.ClientError):
+                    return await self._exchange(method, url, headers, body or b"")
+            raise
 
     async def close(self) -> None:
         await self._connector.close()
 
-    async def _exchange(
-        self, connection: Connection, method: str, url: Url, fields: CIMultiDict[str], body: bytes
-    ) -> Response:
-        protocol, transport = connection.protocol, connection.transport
-        assert protocol is not None
-        peer = transport.get_extra_info("peername") if transport else None
-        if method != "GET":
-            fields["Content-Length"] = str(len(body))
-        # A proxy sees the whole URL unless the request goes through a tunnel (RFC 9112, section 3.2.2).
-        path = url.wire if self._proxy and url.scheme == "http" else url.wire.raw_path_qs
-        protocol.set_response_params(read_until_eof=True, auto_decompress=False)
-        writer = StreamWriter(protocol, self._loop)
-        await writer.write_headers(f"{method} {path} HTTP/1.1", fields)
-        await writer.write(body, drain=False)
-        head, content = await protocol.read()
-        while 100 <= head.code < 200 and head.code != 101:  # Interim answers, such as Early Hints.
+    async def _exchange(self, method: str, url: Url, headers: Headers, body: bytes) -> Response:
+        target = self._get_target(url.origin)
+        connection, protocol = await self._connect(target)
+        try:
+            peer = protocol.transport.get_extra_info("peername") if protocol.transport else None
+            # Only now, since connecting is what adds a plain proxy's Proxy-Authorization.
+            fields = target.headers.copy()
+            fields.update(headers)
+            if method != "GET":
+                fields["Content-Length"] = str(len(body))
+            # A proxy sees the whole URL unless the request goes through a tunnel (RFC 9112, section 3.2.2).
+            path = url.wire if self._proxy and url.scheme == "http" else url.wire.raw_path_qs
+            protocol.set_response_params(read_until_eof=True, auto_decompress=False)
+            writer = StreamWriter(protocol, self._loop)
+            await writer.write_headers(f"{method} {path} HTTP/1.1", fields)
+            await writer.write(body, drain=False)
             head, content = await protocol.read()
-        response = Response(head.code, head.headers, head.raw_headers, content, peer, connection)
-        content.on_eof(response._finish)
-        return response
+            while 100 <= head.code < 200 and head.code != 101:  # Interim answers, such as Early Hints.
+                head, content = await protocol.read()
+        except BaseException:
+            _hang_up(connection)
+            raise
+        content.on_eof(
+            connection.release if len(body) <= MAX_BODY_TO_REUSE else partial(_hang_up, connection)
+        )
+        return Response(head.code, head.headers, head.raw_headers, content, peer, connection)
+
+    async def _connect(self, target: aiohttp.ClientRequest) -> tuple[Connection, ResponseHandler]:
+        for _ in range(MAX_CONNECTION_TRIES):
+            try:
+                connection = await self._connector.connect(target, [], _TIMEOUT)
+            except TimeoutError:
+                raise aiohttp.ConnectionTimeoutError from None
+            # What a server sent while the connection lay idle was meant for the caller before.
+            if (protocol := connection.protocol) is not None and not protocol.should_close:
+                return connection, protocol
+            _hang_up(connection)
+        raise aiohttp.ClientConnectionError
 
     def _make_target(self, origin: str) -> aiohttp.ClientRequest:
         """What the connector is asked for, with the headers that every request to `origin` starts from."""
