@@ -62,6 +62,11 @@ def test_a_token_that_cannot_last_as_long_as_asked_comes_with_a_hint(sqlite_vaul
     assert short["mcp_servers"] == enough["mcp_servers"]
 
 
+def test_a_misspelt_vault_ids_is_named(sqlite_vault):
+    response = sqlite_vault.api.post("/v1/resolve", json={"vault_id": "x", "mcp_servers": []})
+    assert response.json()["error"]["message"] == "vault_ids: is required. vault_id: is not a known field."
+
+
 def test_it_refuses_a_tool_policy(sqlite_vault):
     body = {"vault_ids": [], "mcp_servers": {"demo": {"url": URL}}, "tools": disable("echo")}
     response = sqlite_vault.api.post("/v1/resolve", json=body)

@@ -8,7 +8,9 @@ from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from pydantic import ValidationError
 
+from vault.api.problems import check_body
 from vault.api.sessions import MAX_SERVERS, McpServers, RemoteEntry, Start, VaultIds
 from vault.errors import InvalidRequestError
 from vault.secret import Secret
@@ -34,14 +36,18 @@ class Lineup(msgspec.Struct, Generic[S], frozen=True):
 
 
 def read_start(kind: type[S], body: Any) -> tuple[list[str], Lineup[S]]:
-    """The `vault_ids` and the rest of a JSON body. Raises `InvalidRequestError` or Pydantic's error."""
-    vault_ids = VaultIds.model_validate(body).vault_ids
+    """The `vault_ids` and the rest of a JSON body. Raises `InvalidRequestError`."""
+    try:
+        vault_ids = VaultIds.model_validate(body).vault_ids
+    except ValidationError:
+        # This fails too, and names the other faults as well, such as a misspelt `vault_ids`.
+        vault_ids = check_body(kind.model_validate, body).vault_ids
     rest = msgspec.json.encode(body | {"vault_ids": []})
     return vault_ids, (_recall if len(rest) <= MAX_KEPT_BYTES else _line_up)(kind, rest)
 
 
 def _line_up(kind: type[S], body: bytes) -> Lineup[S]:
-    request = kind.model_validate(msgspec.json.decode(body))
+    request = check_body(kind.model_validate, msgspec.json.decode(body))
     servers, entries = _read_servers(request.mcp_servers)
     tool_lists = apply_policy(request, servers)
     return Lineup(request, servers, entries, tool_lists)

@@ -7,18 +7,18 @@ from typing import Any, ClassVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from vault.access import caller as access
 from vault.access.api_keys import authenticate
 from vault.api.errors import ErrorResponse
+from vault.api.problems import check_body
 from vault.errors import AuthenticationError, ForbiddenError, InvalidRequestError
 from vault.secret import Secret
 from vault.service import Service
 from vault.web.bodies import MAX_API_BYTES, parse_json, read_body
-from vault.web.errors import invalid_request
 
 _LABELLED_JSON = Headers({"content-type": "application/json"})
 
@@ -103,11 +103,8 @@ class Shortcut:
     async def __call__(self, scope: Scope, receive: Receive, send: Send, path_params: dict[str, str]) -> None:
         scope["route"] = self.route
         call = await self.route.accept(scope, receive)
-        try:
-            body = self._validate(await call.read_json())
-            result = await self.route.endpoint(call, **path_params, body=body)
-        except ValidationError as error:
-            raise invalid_request(error.errors(include_input=False)) from None
+        body = check_body(self._validate, await call.read_json())
+        result = await self.route.endpoint(call, **path_params, body=body)
         content = (
             result.model_dump_json().encode()
             if isinstance(result, BaseModel)

@@ -9,13 +9,14 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from vault.api.problems import invalid_request
 from vault.logs import configure_logging
 from vault.metrics import FOLDER_VARIABLE, Metrics
 from vault.settings import Settings, load_settings
 from vault.urls import parse_url
 from vault.web.api import ApiRoute, Shortcut
 from vault.web.bodies import MAX_API_BYTES
-from vault.web.errors import error_response, invalid_request
+from vault.web.errors import error_response
 from vault.web.front import Front
 from vault.web.lifespan import run_worker
 from vault.web.openapi import complete
@@ -63,8 +64,7 @@ def create_worker() -> ASGIApp:
     return create_app(load_settings(), Metrics(Path(folder) if folder else None))
 
 
-def create_app(settings: Settings, metrics: Metrics | None = None) -> ASGIApp:
-    counts = metrics or Metrics()
+def create_app(settings: Settings, counts: Metrics) -> ASGIApp:
     api = FastAPI(
         title="mcp-vault",
         version=version("mcp-vault"),

@@ -1,9 +1,6 @@
 """Turns failures into the API's error responses. No message quotes a submitted value."""
 
-import re
-from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from typing import Any
 
 import msgspec
 from fastapi.routing import iter_route_contexts
@@ -12,7 +9,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vault import errors
-from vault.api.fields import NO_NUL
 from vault.web.bodies import MAX_API_BYTES
 
 _STATUSES: dict[type[Exception], int] = {
@@ -42,15 +38,6 @@ _EXPLANATIONS = {
     404: "There is no such endpoint. A base URL ends before /v1, and /docs lists the endpoints.",
     413: f"The body is over the limit of {MAX_API_BYTES // 2**20} MiB.",
 }
-
-# A key that a caller chose is quoted only if it cannot be a token.
-_PLAIN_NAME = re.compile(r"[A-Za-z_]{1,32}")
-# The names under which Pydantic tries the members of a union.
-_UNION_TAG = re.compile(
-    r"\(.*\)|\[key\]|static_bearer|mcp_oauth|client_secret_(basic|post)|none"
-    r"|client_credentials|jwt_bearer|enterprise_managed"
-)
-_FROZEN_FIELDS = {"mcp_server_url", "token_endpoint", "client_id", "resource", "header_name", "header_prefix"}
 
 
 class _WrongMethodResponse(Response):
@@ -88,38 +75,3 @@ def error_response(error: Exception, request_id: str) -> Response:
         "request_id": request_id,
     }
     return respond(msgspec.json.encode(body), status, headers or _HEADERS.get(status), "application/json")
-
-
-def invalid_request(problems: Sequence[Mapping[str, Any]]) -> errors.InvalidRequestError:
-    """From Pydantic's list of problems, whose own text may quote the input."""
-    return errors.InvalidRequestError(" ".join(map(_describe, problems[:3])))
-
-
-def _describe(problem: Mapping[str, Any]) -> str:
-    steps = [str(step) for step in problem["loc"]]
-    # An unknown field may be spelt like a tag.
-    unknown = [steps.pop()] if problem["type"] == "extra_forbidden" else []
-    steps = [step for step in steps if not _UNION_TAG.fullmatch(step)] + unknown
-    steps = [s if _PLAIN_NAME.fullmatch(s) or (s.isdigit() and len(s) < 4) else "*" for s in steps]
-    place, context = ".".join(steps) or "body", problem.get("ctx", {})
-    match problem["type"]:
-        case "union_tag_invalid" if context["tag"] == "environment_variable":
-            return f"{place}.type: environment_variable credentials are not supported."
-        case "union_tag_invalid":
-            return f"{place}.type: must be one of {context['expected_tags']}."
-        case "union_tag_not_found":
-            return f"{place}.type: is required."
-        case "extra_forbidden" if steps[0] == "auth" and steps[-1] in _FROZEN_FIELDS:
-            return (
-                f"{place}: cannot be set here. Where a secret goes is fixed when its credential is created."
-            )
-        case "extra_forbidden":
-            return f"{place}: is not a known field."
-        case "missing":
-            return f"{place}: is required."
-        case "string_pattern_mismatch" if context["pattern"] == NO_NUL:
-            return f"{place}: must not hold a NUL character."
-        case "model_type" | "model_attributes_type" | "dict_type":
-            return f"{place}: must be a JSON object."
-        case _:
-            return f"{place}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
