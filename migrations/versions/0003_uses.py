@@ -1,4 +1,7 @@
-"""Moves what is noted of a credential's use into a table of its own."""
+"""Moves what is noted of a credential's use into a table of its own.
+
+The two old columns stay, unread: a node that still runs on revision 0002 selects them to store a refresh.
+"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -24,7 +27,3 @@ def upgrade() -> None:
         "INSERT INTO credential_uses SELECT vault_id, id, last_used_at, coalesce(resolved_revision, 0) "
         "FROM credentials WHERE last_used_at IS NOT NULL"
     )
-    # SQLite before 3.35 cannot drop a column, so there these stay, unread.
-    if (op.get_bind().dialect.server_version_info or ()) >= (3, 35):
-        op.drop_column("credentials", "last_used_at")
-        op.drop_column("credentials", "resolved_revision")

@@ -13,7 +13,7 @@ from tests.harness.postgres import query
 from vault.db import postgres
 from vault.db.database import MAX_SNAPSHOTS, MAX_WAITING_WRITES, ConstraintError
 from vault.db.engine import open_database
-from vault.db.statements import Among, inserting
+from vault.db.statements import Among, Change, inserting
 from vault.db.tables.keys import markers
 from vault.errors import ConflictError, UnavailableError
 from vault.settings import Settings
@@ -73,6 +73,16 @@ async def test_lookups_by_key_share_a_query_and_get_only_their_own_keys(db):
     keys = [[row["key"] for rows in by_key.values() for row in rows] for by_key in found]
     assert keys == [list(by_key) for by_key in found] == [["c", "a"], ["b"], ["d"], [], ["a"]]
     assert found[0]["a"] is found[4]["a"]
+
+
+async def test_a_batch_takes_its_rows_in_order_so_that_two_cannot_deadlock(db):
+    await db.append(*(adding(name, 0.0) for name in "abc"))
+    latest = select(func.max(markers.alias().c.set_at) + 1).scalar_subquery()
+    stamp = markers.update().where(markers.c.id == bindparam("name")).values(set_at=latest)
+
+    await asyncio.gather(*(db.append(Change(stamp, {"name": name}, locks=name)) for name in "cab"))
+
+    assert [row["id"] for row in await db.scan(select(markers).order_by(markers.c.set_at))] == ["a", "b", "c"]
 
 
 async def test_lookup_never_shares_a_read_that_began_before_it(open_db, postgres_url):

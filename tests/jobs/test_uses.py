@@ -2,8 +2,10 @@
 
 import pytest
 
+from vault.api.credentials import UpdateCredential
 from vault.credentials.read import get_credential
 from vault.credentials.remove import delete_credential
+from vault.credentials.update import update_credential
 from vault.credentials.uses import note_handed_out, was_handed_out
 from vault.credentials.vaults import delete_vault
 from vault.db.database import ConstraintError
@@ -47,6 +49,18 @@ async def test_a_new_revision_is_noted_at_once_and_a_late_note_does_not_undo_tha
     clock.jump(minutes=10)
     await note_handed_out(site.service, [old], clock(), events=[])
     assert await is_spared(site, new)
+
+
+@pytest.mark.parametrize(
+    ("change", "stays_spared"), [({"refresh": {"scope": "more"}}, True), ({"access_token": "new"}, False)]
+)
+async def test_an_update_ends_the_sparing_only_if_it_replaces_the_token(site, provider, change, stays_spared):
+    credential = await site.add(provider.mint_auth())
+    await site.hand_out(credential)
+    request = UpdateCredential.model_validate({"auth": {"type": "mcp_oauth", **change}})
+    await site.call(update_credential, credential.vault_id, credential.id, request)
+    row = await site.row(credential)
+    assert (row["revision"], await is_spared(site, row)) == (2, stays_spared)
 
 
 async def test_a_note_that_was_not_committed_is_made_again(site, provider, clock):

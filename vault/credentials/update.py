@@ -23,6 +23,7 @@ from vault.credentials.secrets import (
     secret_columns,
 )
 from vault.credentials.store import check_refresh_token_is_free
+from vault.credentials.uses import keep_sparing
 from vault.db.database import Transaction
 from vault.db.statements import Row
 from vault.db.tables.credentials import credentials
@@ -96,6 +97,8 @@ async def _change_auth(
     if secrets != old:
         changes |= secret_columns(service.keyring, row, secrets, revision=row["revision"] + 1, now=now)
         changes |= CLEAN_RECORD | {"demanded_scope": None}
+        if secrets.token == old.token:
+            await keep_sparing(tx, row)
         if _without_scope(secrets) == _without_scope(old):
             del changes["secret_updated_at"]  # Jobs that replace old tokens go by it.
         if "refresh_due_at" not in changes and row["refresh_due_at"] is None and secrets.renewable_grant:

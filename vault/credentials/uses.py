@@ -28,6 +28,15 @@ LAST_USED_AT = (
 )
 _IS_NAMED = (_u.vault_id == bindparam("vault_id")) & (_u.credential_id == bindparam("id"))
 FORGET_USES = credential_uses.delete().where(_IS_NAMED)
+_CARRY_OVER = (
+    credential_uses.update()
+    .where(
+        _u.vault_id == bindparam("its_vault_id"),
+        _u.credential_id == bindparam("id"),
+        _u.resolved_revision == bindparam("revision"),
+    )
+    .values(resolved_revision=_u.resolved_revision + 1)
+)
 _RESOLVED = select(_u.resolved_revision).where(_IS_NAMED)
 
 _NOTED: tuple[ColumnElement[Any], ...] = (
@@ -78,12 +87,18 @@ async def was_handed_out(tx: Transaction, row: Row) -> bool:
     return use is not None and use["resolved_revision"] == row["revision"]
 
 
+async def keep_sparing(tx: Transaction, row: Row) -> None:
+    """For a change that moves `row` to its next revision and leaves its access token as it is."""
+    await tx.run(_CARRY_OVER, its_vault_id=row["vault_id"], id=row["id"], revision=row["revision"])
+
+
 def _get_noted(service: Service, now: float) -> set[Hashable]:
     return service.noted_uses.get(now, seconds=RESOLUTION_SECONDS, limit=MAX_REMEMBERED)
 
 
 def _describe(row: Row, revision: int, now: float) -> list[Change]:
-    note = Change(_NOTE, {"vault_id": row["vault_id"], "id": row["id"], "now": now, "revision": revision})
+    params = {"vault_id": row["vault_id"], "id": row["id"], "now": now, "revision": revision}
+    note = Change(_NOTE, params, locks=row["id"])
     if row["idle_since"] is None:
         return [note]
-    return [note, updating(credentials, row["id"], {"idle_since": None})]
+    return [updating(credentials, row["id"], {"idle_since": None}), note]

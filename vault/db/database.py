@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence, Sized
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Table
@@ -217,11 +218,11 @@ class Database(ABC):
 
 
 async def _apply_grouped(changes: list[Change], tx: Transaction) -> None:
-    groups: defaultdict[Statement, list[Params]] = defaultdict(list)
+    groups: defaultdict[Statement, list[Change]] = defaultdict(list)
     for change in changes:
-        groups[change.statement].append(change.params)
-    for statement, rows in groups.items():
-        await tx.run_many(statement, rows)
+        groups[change.statement].append(change)
+    for statement, group in groups.items():
+        await tx.run_many(statement, [change.params for change in sorted(group, key=attrgetter("locks"))])
 
 
 def check_backlog(waiting: int) -> None:

@@ -45,6 +45,8 @@ class Change(Struct, frozen=True):
 
     statement: Statement
     params: Params
+    locks: str = ""
+    """Names the row that it locks. Batches take such rows in order, so that two cannot deadlock."""
 
 
 class Among(FunctionElement[bool]):
@@ -83,7 +85,7 @@ def inserting(table: Table, values: Params) -> Change:
 
 
 def updating(table: Table, row_id: object, values: Params) -> Change:
-    return Change(update_by_id(table, tuple(values)), {**values, "row_id": row_id})
+    return Change(update_by_id(table, tuple(values)), {**values, "row_id": row_id}, str(row_id))
 
 
 class Query(Struct, frozen=True):
