@@ -26,3 +26,13 @@ def test_lines_of_one_turn_are_written_in_pieces_that_a_pipe_keeps_whole(count, 
     assert all(len(data) <= select.PIPE_BUF and data.endswith(b"}\n") for data in writes)
     assert [json.loads(line)["number"] for line in b"".join(writes).splitlines()] == list(range(count))
     assert len(writes) <= 1 + count // 20
+
+
+def test_an_error_does_not_overtake_the_lines_before_it(capfd):
+    async def log(output):
+        output.info(b"first")
+        output.error(b"second")
+
+    asyncio.run(log(_StandardError()))
+
+    assert capfd.readouterr().err == "first\nsecond\n"

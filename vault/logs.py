@@ -58,6 +58,7 @@ class _StandardError:
         return None
 
     def write(self, line: bytes) -> None:
+        self._flush()
         self._send(line + b"\n")
 
     debug = warning = error = critical = write

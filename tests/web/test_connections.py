@@ -138,6 +138,7 @@ def test_head_is_bounded_and_refused_in_the_error_shape(sqlite_vault, data, stat
     answer, body = ask(sqlite_vault.port, data)
 
     assert answer.status == status
+    assert answer.headers["request-id"].startswith("req_")
     assert json.loads(body).get("type") == (None if status == 200 else "error")
 
 

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from vault.ids import new_id
+from vault.logs import get_log
 from vault.web.errors import error_response
 from vault.web.outlet import Outlet
 
@@ -108,7 +109,10 @@ class GuardedProtocol(HttpToolsProtocol):
                 if self._head_bytes > MAX_HEAD_BYTES
                 else HTTPException(400, "The request is not valid HTTP/1.1. The vault does not speak TLS")
             )
-            response = error_response(error, new_id("req"))
+            request_id = new_id("req")
+            response = error_response(error, request_id)
+            response.headers["request-id"] = request_id
+            get_log().info("request", request_id=request_id, status=error.status_code)
             headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
             head = STATUS_LINE[error.status_code] + headers + b"connection: close\r\n\r\n"
             self.transport.write(head + bytes(response.body))
