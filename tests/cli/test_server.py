@@ -150,6 +150,7 @@ def test_an_address_that_cannot_be_served_stops_serve_before_it_makes_anything(m
     with socket.create_server(("127.0.0.1", vault.port)):
         assert "in use" in _failure(vault)
     assert "MCP_VAULT_PUBLIC_URL" in _failure(vault, "serve", "--host", "0.0.0.0")
+    assert "MCP_VAULT_PUBLIC_URL" in _failure(vault, "serve", "--host", "0.0.0.0", PUBLIC_URL=" ")
     assert "MCP_VAULT_ALLOW_HOSTS" in _failure(vault, ALLOW_HOSTS="http://canary")
     assert not vault.home.exists()
 

@@ -50,6 +50,13 @@ def test_the_admin_key_does_not_pass_a_proxy(monkeypatch):
     assert (proxy.keys, local.keys) == ([], ["Bearer mvk_admin"])
 
 
+def test_a_blank_variable_counts_as_unset(admin_key, monkeypatch):
+    unset = find()
+    for name in ("MCP_VAULT_URL", "MCP_VAULT_API_KEY"):
+        monkeypatch.setenv(name, " \n")
+    assert find() == unset
+
+
 def test_an_empty_argument_does_not_fall_back_to_the_admin_key():
     with pytest.raises(InputError, match="api_key"):
         find(key="")

@@ -10,6 +10,7 @@ import pytest
 from tests.fakes.loopback import serve
 from tests.fakes.provider import Provider
 from tests.harness.programs import CHECKOUT, clean_environment, run
+from vault.metrics import Metrics
 from vault.settings import Settings
 from vault.web.app import create_app
 
@@ -56,7 +57,7 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(make_vault, engine
             allow_hosts=provider.url.removeprefix("http://"),
             background_jobs=False,
         )
-        with serve(create_app(settings), port=vault.port):
+        with serve(create_app(settings, Metrics()), port=vault.port):
             gc.unfreeze()
             run(
                 *(Path(sys.executable).with_name("schemathesis"), "run", f"{vault.url}/openapi.json"),

@@ -22,7 +22,7 @@ def get_target(base_url: str | None, api_key: str | None) -> Target:
     source = "The vault's URL"
     if base_url is None:
         source = "MCP_VAULT_URL"
-        base_url = os.environ.get(source) or f"http://127.0.0.1:{DEFAULT_PORT}"
+        base_url = os.environ.get(source, "").strip() or f"http://127.0.0.1:{DEFAULT_PORT}"
     try:
         url = parse_url(base_url)
     except InvalidURLError as error:
@@ -37,7 +37,7 @@ def get_target(base_url: str | None, api_key: str | None) -> Target:
 def _get_key(given: str | None, *, is_local: bool) -> Secret:
     if given is not None:
         return _check_key(given, "api_key")
-    if given := os.environ.get("MCP_VAULT_API_KEY"):
+    if given := os.environ.get("MCP_VAULT_API_KEY", "").strip():
         return _check_key(given, "MCP_VAULT_API_KEY")
     if not is_local:
         raise InputError(f"Set MCP_VAULT_API_KEY: {ADMIN_KEY} is sent only to a server on this machine.")

@@ -33,7 +33,7 @@ HUNG_WORKER_SECONDS = 60
 
 def serve(*, host: str, port: int, workers: int) -> None:
     """Raises `SetupError` for whatever would keep a worker from starting."""
-    if not os.environ.get("MCP_VAULT_PUBLIC_URL"):
+    if not os.environ.get("MCP_VAULT_PUBLIC_URL", "").strip():
         if not is_loopback(host):
             raise SetupError(
                 "Set MCP_VAULT_PUBLIC_URL to the address that browsers and agents reach this vault at."
