@@ -15,11 +15,13 @@ from vault.db.database import Transaction
 from vault.db.statements import Row
 from vault.db.tables.credentials import credentials
 from vault.events.outbox import EventType
+from vault.oauth.scopes import MAX_SCOPE_LENGTH, split_scopes
 from vault.service import Service
 
 # A server decides what it demands, so what is remembered of that has to be bounded.
 MAX_DEMANDED_SCOPES = 64
-MAX_SCOPE_LENGTH = 256
+# Leaves room for the scopes that a reconnect asks for beside them.
+MAX_DEMANDED_LENGTH = MAX_SCOPE_LENGTH // 2
 
 
 async def mark_rejected(service: Service, caller: Caller, sent: Row, reason: str) -> None:
@@ -45,16 +47,19 @@ async def mark_accepted(service: Service, sent: Row) -> None:
 
 async def mark_scopes_demanded(service: Service, caller: Caller, sent: Row, scopes: list[str]) -> None:
     """A demand for what the last consent already asked for changes nothing: asking again would not help."""
-    scopes = [s for s in scopes if len(s) <= MAX_SCOPE_LENGTH and s.isascii() and s.isprintable()]
 
     async def demand(tx: Transaction, row: Row) -> dict[str, Any]:
         secrets = await open_secrets(service.keyring, row)
-        demanded = (row["demanded_scope"] or "").split()
-        new = [scope for scope in scopes if scope not in secrets.asked_scopes and scope not in demanded]
-        if not new or len(demanded) >= MAX_DEMANDED_SCOPES:
+        before = demanded = split_scopes(row["demanded_scope"])
+        for scope in split_scopes(*scopes):
+            is_new = scope not in secrets.asked_scopes and scope not in demanded
+            has_room = len(demanded) < MAX_DEMANDED_SCOPES
+            if is_new and has_room and len(" ".join((*demanded, scope))) <= MAX_DEMANDED_LENGTH:
+                demanded += (scope,)
+        if demanded == before:
             return {}
         await record(tx, caller, EventType.CREDENTIAL_NEEDS_SCOPE, row, service.clock())
-        changes = {"demanded_scope": " ".join(list(dict.fromkeys(demanded + new))[:MAX_DEMANDED_SCOPES])}
+        changes = {"demanded_scope": " ".join(demanded)}
         return changes if row["health"] == Health.NEEDS_REAUTH else changes | healthy(changes)
 
     await _judge(service, sent, demand)
