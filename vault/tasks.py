@@ -33,13 +33,3 @@ class Tasks:
             del self._running[key]
         if not task.cancelled() and (error := task.exception()):
             get_log().error("background_task_failed", **describe(error))
-
-
-def settle(future: asyncio.Future[T], result: T, failure: Exception | None) -> None:
-    """Tells a waiting caller, unless it has left."""
-    if future.done():
-        return
-    if failure:
-        future.set_exception(failure)
-    else:
-        future.set_result(result)

@@ -7,7 +7,7 @@ case, an international host in ASCII, no default port, no trailing slashes on th
 import ipaddress
 import re
 from functools import lru_cache
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 from msgspec import Struct
 from yarl import URL
@@ -59,6 +59,14 @@ def parse_url(text: str) -> Url:
     if len(text) > MAX_KEY_BYTES:  # Before the cache, which would keep it.
         raise InvalidURLError("is too long")
     return _parse_url(text)
+
+
+def find_reference(base: Url, reference: str) -> Url | None:
+    """Where a `Location` or the like leads from `base`, if that is a valid URL."""
+    try:
+        return parse_url(urljoin(base.text, reference.strip()).partition("#")[0])
+    except ValueError:
+        return None
 
 
 @lru_cache(maxsize=4096)

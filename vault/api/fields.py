@@ -72,6 +72,11 @@ def to_datetime(instant: float) -> datetime:
     return datetime.fromtimestamp(min(instant, _LAST_INSTANT), UTC)
 
 
+def spell_instant(instant: float) -> str:
+    """For a message."""
+    return f"{to_datetime(instant):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def to_optional_datetime(instant: float | None) -> datetime | None:
     return None if instant is None else to_datetime(instant)
 

@@ -57,10 +57,7 @@ def read_config(path: Path) -> Config:
 def read_object(path: Path) -> dict[str, Any]:
     """A file whose name ends in `.yaml` or `.yml` is YAML, and any other is JSON."""
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    return parse_object(read_text(path), source=str(path), is_yaml=is_yaml)
-
-
-def parse_object(text: str, *, source: str, is_yaml: bool = False) -> dict[str, Any]:
+    text, source = read_text(path), str(path)
     if not text.strip():
         raise InputError(f"{source} is empty.")
     try:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vault.access.caller import Caller
-from vault.api.fields import to_datetime
+from vault.api.fields import spell_instant
 from vault.credentials.secrets import Secrets
 from vault.credentials.store import Draft, store_credential
 from vault.db.database import Transaction
@@ -35,7 +35,9 @@ class Harvest(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Why the credential cannot be counted on to renew itself."""
         grant = self.secrets.grant
         if grant and not grant.is_renewable:
-            ending = f"at {_format(self.expires_at)}" if self.expires_at else "when the server refuses it"
+            ending = (
+                f"at {spell_instant(self.expires_at)}" if self.expires_at else "when the server refuses it"
+            )
             return (
                 f"The provider gave no refresh token, so the user has to connect again {ending}. "
                 "If it has a way to ask for one, set offline_access or authorize_params in a server profile."
@@ -43,7 +45,7 @@ class Harvest(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if grant and grant.assertion:
             name = "id_token" if grant.type == "enterprise_managed" else "assertion"
             lifetime = guess_lifetime(grant.assertion, self.issued_at)
-            limit = f", at most until {_format(self.issued_at + lifetime)}" if lifetime else ""
+            limit = f", at most until {spell_instant(self.issued_at + lifetime)}" if lifetime else ""
             return (
                 f"This grant renews only while the provider accepts its {name}{limit}. "
                 "Post the grant again with a new one."
@@ -97,7 +99,3 @@ async def store_harvest(
         return row
     await tx.update(credentials, row["id"], {"health_reason": harvest.warning})
     return {**dict(row), "health_reason": harvest.warning}
-
-
-def _format(instant: float) -> str:
-    return f"{to_datetime(instant):%Y-%m-%dT%H:%M:%SZ}"

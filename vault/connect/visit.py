@@ -19,7 +19,7 @@ from vault.connect.link import (
     hex_hash,
     lock_link,
 )
-from vault.credentials.create import static_secrets
+from vault.credentials.pasted import static_secrets
 from vault.db.database import Transaction
 from vault.errors import InvalidRequestError, NotFoundError
 from vault.secret import Secret

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from vault.access.caller import Caller, Scope
 from vault.api.credentials import Credential, UpdateCredential, UpdateOAuth, UpdateRefresh, UpdateStaticBearer
-from vault.credentials.create import check_expiry, static_secrets
 from vault.credentials.events import record
 from vault.credentials.metadata import merge_metadata
+from vault.credentials.pasted import check_expiry, static_secrets
 from vault.credentials.read import show_credential
 from vault.credentials.revocations import drop_revocations
 from vault.credentials.rows import lock_credential, require_active

@@ -25,7 +25,7 @@ from vault.errors import InvalidRequestError
 from vault.mcp.probe import ProbeError, knock, list_tools
 from vault.oauth.challenge import find_param, parse_challenges
 from vault.oauth.failure import is_outage
-from vault.oauth.grant import Outcome, TokenError
+from vault.oauth.grant import TokenError
 from vault.secret import Secret
 from vault.service import Service
 from vault.urls import Url, parse_url
@@ -187,5 +187,6 @@ def _is_rejection(failure: ProbeError | None) -> bool:
 
 
 def _is_final(error: TokenError) -> bool:
+    """The Vaults API counts any other 4xx from the token endpoint as a refusal too."""
     status = error.reply.status if error.reply else 0
-    return error.outcome in (Outcome.DEAD, Outcome.REJECTED) or (status >= 400 and not is_outage(status))
+    return not error.outcome.may_pass or (status >= 400 and not is_outage(status))

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Table
 
-from vault.db.lookups import Lookups
+from vault.db.lookups import Lookups, settle
 from vault.db.statements import Change, Compiler, Params, Row, Statement, inserting, updating
 from vault.errors import UnavailableError
 from vault.logs import describe, get_log
-from vault.tasks import Tasks, settle
+from vault.tasks import Tasks
 
 T = TypeVar("T")
 

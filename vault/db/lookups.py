@@ -7,11 +7,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from vault.db.statements import Params, Row, Statement
 from vault.errors import UnavailableError
-from vault.tasks import Tasks, settle
+from vault.tasks import Tasks
+
+T = TypeVar("T")
 
 
 class Question:
@@ -77,3 +79,13 @@ class Lookups:
         for question, rows in zip(questions, results, strict=True):
             for done in question.callers:
                 settle(done, rows, failure)
+
+
+def settle(future: asyncio.Future[T], result: T, failure: Exception | None) -> None:
+    """Tells a waiting caller, unless it has left."""
+    if future.done():
+        return
+    if failure:
+        future.set_exception(failure)
+    else:
+        future.set_result(result)

@@ -26,6 +26,10 @@ async def find_marker(db: Database, marker: Marker) -> float | None:
     return rows[0]["set_at"] if rows else None
 
 
+async def is_paused(db: Database) -> bool:
+    return await find_marker(db, Marker.PAUSED) is not None
+
+
 async def set_marker(tx: Transaction, marker: Marker, now: float) -> None:
     await tx.lock(f"marker {marker}")
     await clear_marker(tx, marker)

@@ -28,9 +28,9 @@ from vault.db.database import (
     Transaction,
     check_backlog,
 )
+from vault.db.lookups import settle
 from vault.db.statements import Among, Arguments, Compiler, Params, Query, Rarely, Row, Statement
 from vault.errors import UnavailableError
-from vault.tasks import settle
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Transaction], Awaitable[Any]], asyncio.Future[Any]]

@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from vault.db.markers import is_paused
 from vault.jobs.deliveries import DELIVERIES
+from vault.jobs.expiries import announce_expiries
 from vault.jobs.lanes import Lane, Lanes
 from vault.jobs.refreshes import find_refreshes
 from vault.jobs.revocations import REVOCATIONS
-from vault.jobs.rotate import finish, is_paused
-from vault.jobs.upkeep import announce_expiries
+from vault.jobs.rotate import finish
 from vault.logs import describe, get_log
 from vault.service import Service
 
@@ -46,11 +47,11 @@ async def _run(service: Service) -> None:
 
     async def serve_queues() -> None:
         start(await DELIVERIES.find_lanes(service))
-        if not await is_paused(service):
+        if not await is_paused(service.db):
             start(await REVOCATIONS.find_lanes(service))
 
     async def refresh_due() -> None:
-        if not await is_paused(service):
+        if not await is_paused(service.db):
             start((await find_refreshes(service, within=0, everything=False)).lanes)
             await announce_expiries(service, counts, within=NOTICE_SECONDS, dry_run=False)
 

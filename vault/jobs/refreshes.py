@@ -20,7 +20,6 @@ from vault.credentials.uses import LAST_USED_AT
 from vault.db.statements import Params, Row
 from vault.db.tables.credentials import IS_KEPT_ALIVE, IS_RENEWABLE, IS_WATCHED, credentials
 from vault.jobs.lanes import PAGE_ROWS, Lane, Report
-from vault.oauth.grant import Outcome
 from vault.service import Service
 
 # A token that nobody has touched for this long is left to expire. Its grant is kept alive all the same.
@@ -149,5 +148,4 @@ async def _refresh(service: Service, claims: asyncio.Semaphore, row: Row) -> Rep
     count, error = _COUNT_NAMES.get(attempt.result, "deferred"), attempt.error
     if error is None:
         return Report(count)
-    is_outage = error.outcome in (Outcome.NOT_DONE, Outcome.UNKNOWN)
-    return Report(count, is_outage, asked_delay(error.reply, service.clock()))
+    return Report(count, error.outcome.may_pass, asked_delay(error.reply, service.clock()))

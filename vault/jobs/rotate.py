@@ -5,13 +5,14 @@ Any number of these may run at once, on any node: whatever has to happen once is
 
 from collections import Counter
 
-from vault.db.markers import FIND_MARKER, Marker, set_marker
+from vault.db.markers import Marker, is_paused, set_marker
 from vault.jobs.deliveries import DELIVERIES
+from vault.jobs.expiries import announce_expiries
 from vault.jobs.keys import renew_data_key_if_old
 from vault.jobs.lanes import Lanes
 from vault.jobs.refreshes import find_refreshes
 from vault.jobs.revocations import REVOCATIONS
-from vault.jobs.upkeep import announce_expiries, prune
+from vault.jobs.upkeep import prune
 from vault.service import Service
 
 # Each of the credentials that are `due` ends in one of these, unless it changes before its turn.
@@ -26,15 +27,11 @@ COUNTS = (
 )
 
 
-async def is_paused(service: Service) -> bool:
-    return bool(await service.db.lookup(FIND_MARKER, marker=Marker.PAUSED.value))
-
-
 async def rotate(
     service: Service, counts: Counter[str], *, within: float, everything: bool, dry_run: bool
 ) -> None:
-    """Adds to `counts` as it goes. While paused, it only delivers webhooks and prunes."""
-    paused = await is_paused(service)
+    """Adds to `counts` as it goes. While paused, it calls no provider and announces no expiry."""
+    paused = await is_paused(service.db)
     if not paused:
         await announce_expiries(service, counts, within=within, dry_run=dry_run)
     backlog = await find_refreshes(service, within=within, everything=everything)
@@ -58,5 +55,5 @@ async def finish(service: Service, counts: Counter[str]) -> None:
     """The chores that end a run, and the mark by which monitoring knows that grants are looked after."""
     await prune(service, counts, dry_run=False)
     await renew_data_key_if_old(service)
-    if not await is_paused(service):
+    if not await is_paused(service.db):
         await service.write(lambda tx: set_marker(tx, Marker.ROTATED, service.clock()))

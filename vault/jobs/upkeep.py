@@ -1,19 +1,14 @@
-"""The chores that need only the database. Each finds its rows with a read, and writes in small batches."""
+"""Deletes what has run out, and marks idle credentials. Each sweep finds its rows and writes in batches."""
 
 from collections import Counter
-from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Delete, Table, Update, and_, bindparam, func, select
 
-from vault.access.caller import system
-from vault.api.fields import to_datetime
-from vault.credentials.health import announce_loss
-from vault.db.database import Transaction
 from vault.db.statements import Change
 from vault.db.tables.access import workspaces
 from vault.db.tables.connect import connect_links
-from vault.db.tables.credentials import IS_WATCHED, WILL_LAPSE_UNANNOUNCED, credentials
+from vault.db.tables.credentials import IS_WATCHED, credentials
 from vault.db.tables.events import audit_events, webhook_deliveries, webhooks
 from vault.db.tables.sessions import sessions
 from vault.jobs.refreshes import ACTIVE_SECONDS, IS_ACTIVE
@@ -69,11 +64,6 @@ _IDLE = _Sweep(
     credentials.update().values(idle_since=_BEFORE),
 )
 
-_IS_LAPSING = and_(WILL_LAPSE_UNANNOUNCED, _c.expires_at <= _BEFORE)
-_COUNT_LAPSING = select(func.count().label("n")).select_from(credentials).where(_IS_LAPSING)
-_LAPSING = select(credentials).where(_IS_LAPSING).order_by(_c.expires_at).limit(BATCH_ROWS)
-_LOCK_LAPSING = _LAPSING.with_for_update()
-
 
 async def prune(service: Service, counts: Counter[str], *, dry_run: bool) -> None:
     now = service.clock()
@@ -86,23 +76,3 @@ async def prune(service: Service, counts: Counter[str], *, dry_run: bool) -> Non
         counts[f"pruned_{name}"] += await sweep.run(service, dry_run=dry_run, before=now - age)
     if not dry_run:
         await _IDLE.run(service, dry_run=False, before=now, active_since=now - ACTIVE_SECONDS)
-
-
-async def announce_expiries(service: Service, counts: Counter[str], *, within: float, dry_run: bool) -> None:
-    """Tells of the tokens that expire in the next `within` seconds and cannot be refreshed."""
-    before = service.clock() + within
-    if dry_run:
-        counts["expiring"] += (await service.db.scan(_COUNT_LAPSING, before=before))[0]["n"]
-        return
-    while await service.db.lookup(_LAPSING, before=before):
-        counts["expiring"] += await service.write(partial(_announce_batch, service, before))
-
-
-async def _announce_batch(service: Service, before: float, tx: Transaction) -> int:
-    rows = await tx.all(_LOCK_LAPSING, before=before)
-    for row in rows:
-        expires_at = to_datetime(row["expires_at"])
-        reason = f"The token expires at {expires_at:%Y-%m-%dT%H:%M:%SZ} and cannot be refreshed."
-        announced = await announce_loss(tx, system(row["workspace_id"]), row, reason, service.clock())
-        await tx.update(credentials, row["id"], announced)
-    return len(rows)

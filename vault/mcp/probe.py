@@ -44,9 +44,9 @@ class Listing:
     tools: tuple[Tool, ...]
 
 
-async def knock(egress: Egress, url: Url, *, timeout: float = PROBE_SECONDS) -> Knock:
+async def knock(egress: Egress, url: Url) -> Knock:
     """How the server treats a client without a credential. Raises `EgressError` if it does not answer."""
-    async with Conversation(egress, url, headers=lambda *_: [], timeout=timeout) as server:
+    async with Conversation(egress, url, headers=lambda *_: [], timeout=PROBE_SECONDS) as server:
         try:
             await server.open()
             await _request_page(server, {})

@@ -1,11 +1,10 @@
 """Where a request that carries a credential may go: nowhere but the origin it was meant for."""
 
 from collections.abc import Callable
-from urllib.parse import urljoin
 
 from vault.egress.client import Egress, EgressError
 from vault.egress.wire import Response
-from vault.urls import Url, parse_url
+from vault.urls import Url, find_reference
 
 # One hop adds or drops a trailing slash. More than a few is a loop.
 MAX_REDIRECTS = 3
@@ -62,9 +61,4 @@ def _follow(url: Url, response: Response) -> Url:
 
 
 def _find_target(base: Url, reference: str) -> Url | None:
-    if not (reference := reference.strip()):
-        return None
-    try:
-        return parse_url(urljoin(base.text, reference).partition("#")[0])
-    except ValueError:
-        return None
+    return find_reference(base, reference) if reference.strip() else None

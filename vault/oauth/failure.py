@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from vault.errors import InvalidRequestError
-from vault.oauth.grant import Outcome, TokenError
+from vault.oauth.grant import TokenError
 
 Code = Literal[
     "provider_unavailable",  # The only one that trying again may cure.
@@ -50,8 +50,7 @@ def list_steps(steps: Iterable[Step]) -> str:
 
 def explain_token_error(attempt: str, error: TokenError) -> OAuthError:
     """`attempt` completes "Could not …"."""
-    may_pass = error.outcome in (Outcome.NOT_DONE, Outcome.UNKNOWN)
-    code: Code = "provider_unavailable" if may_pass else "token_request_failed"
+    code: Code = "provider_unavailable" if error.outcome.may_pass else "token_request_failed"
     return OAuthError(code, f"Could not {attempt}: {error}")
 
 

@@ -76,6 +76,11 @@ class Outcome(StrEnum):
     UNKNOWN = "unknown"
     """Sent, with no usable answer. The refresh token may have been spent."""
 
+    @property
+    def may_pass(self) -> bool:
+        """Whether it speaks of the provider's state, and not of the grant's."""
+        return self in (Outcome.NOT_DONE, Outcome.UNKNOWN)
+
 
 class TokenError(Exception):
     """A request to a token or revocation endpoint failed. The message is safe to store and show.

@@ -7,12 +7,11 @@ not a miss: going on could settle for the wrong document, or for none.
 import time
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
-from urllib.parse import urljoin
 
 from vault.egress.client import BlockedError, Egress, EgressError, Reply
 from vault.oauth.document import Document, clean, parse_object
 from vault.oauth.failure import Code, OAuthError, Step, is_outage, list_steps
-from vault.urls import Url, parse_url
+from vault.urls import Url, find_reference
 
 # For all of discovery, since an API call is waiting for it.
 DEADLINE_SECONDS = 30
@@ -63,9 +62,7 @@ class Lookup:
 
     async def _follow(self, name: str, location: str, source: Source, marks: tuple[str, ...]) -> Found | None:
         for _ in range(1 + MAX_REDIRECTS):
-            try:
-                url = parse_url(urljoin(source.url.text, location.strip()).partition("#")[0])
-            except ValueError:
+            if (url := find_reference(source.url, location)) is None:
                 self.note(name, None, "skipped")
                 return None
             allow_private = source.vouches_for(url)

@@ -125,7 +125,7 @@ def _presentable_codes(refusal: Refusal, secrets: Iterable[str]) -> list[str]:
 
 
 def _advise(client: Client, form: Form, reply: Reply, refusal: Refusal) -> str:
-    if refusal.outcome in (Outcome.NOT_DONE, Outcome.UNKNOWN):
+    if refusal.outcome.may_pass:
         if 300 <= reply.status < 400:
             return "Redirects are not followed with a secret. If the endpoint has moved, connect again."
         return "The provider seems to be busy or down. Try again later."

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
-from vault.db.markers import Marker, find_marker
+from vault.db.markers import is_paused
 from vault.jobs.background import run_in_background
 from vault.logs import get_log
 from vault.metrics import Metrics
@@ -29,7 +29,7 @@ async def run_worker(settings: Settings, metrics: Metrics) -> AsyncIterator[dict
         _saving(metrics),
         run_in_background(service) if settings.background_jobs else nullcontext(),
     ):
-        if await find_marker(service.db, Marker.PAUSED) is not None:
+        if await is_paused(service.db):
             advice = "This database was restored. Nothing is refreshed or revoked until `mcp-vault resume`."
             get_log().warning("paused", advice=advice)
         proxy = ProxyEndpoint(service)
