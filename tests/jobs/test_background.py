@@ -36,3 +36,18 @@ async def test_stopping_waits_for_nobody_and_loses_nothing(site, provider, recei
     assert (await site.row(credential))["revision"] == 2
     [delivery] = await site.service.db.scan(webhook_deliveries.select())
     assert (delivery["last_error"], bool(delivery["next_attempt_at"])) == (None, True)
+
+
+def test_a_server_that_cannot_look_for_due_tokens_does_not_say_that_it_has_rotated(make_vault):
+    def marks():
+        return vault.sql("SELECT id FROM markers WHERE id = 'rotated'")
+
+    vault = make_vault(env={"MCP_VAULT_BACKGROUND_JOBS": "true"})
+    vault.run("init")
+    vault.sql("ALTER TABLE credentials RENAME COLUMN keep_alive_at TO missing")
+    vault.start()
+    wait_until(lambda: "background_job_failed" in vault.log)
+    vault.create_vault()
+    assert not marks()
+    vault.sql("ALTER TABLE credentials RENAME COLUMN missing TO keep_alive_at")
+    assert wait_until(marks)

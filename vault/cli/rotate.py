@@ -62,7 +62,8 @@ async def _run(service: "Service", *, within: float, everything: bool, dry_run: 
     import asyncio
     import signal
 
-    from vault.jobs.rotate import COUNTS, is_paused, rotate
+    from vault.db.markers import is_paused
+    from vault.jobs.rotate import COUNTS, rotate
 
     counts: Counter[str] = Counter()
     work = asyncio.create_task(rotate(service, counts, within=within, everything=everything, dry_run=dry_run))
@@ -75,7 +76,11 @@ async def _run(service: "Service", *, within: float, everything: bool, dry_run: 
         say("Stopping, once the refreshes under way are stored.")
         raise UnavailableError("The run was stopped before its end. The next one does the rest.")
     work.result()
-    return {**{name: counts[name] for name in COUNTS}, "paused": await is_paused(service), "dry_run": dry_run}
+    return {
+        **{name: counts[name] for name in COUNTS},
+        "paused": await is_paused(service.db),
+        "dry_run": dry_run,
+    }
 
 
 async def _watch(work: "Task[None]", counts: Counter[str]) -> None:

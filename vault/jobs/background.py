@@ -15,7 +15,7 @@ from vault.jobs.expiries import announce_expiries
 from vault.jobs.lanes import Lane, Lanes
 from vault.jobs.refreshes import find_refreshes
 from vault.jobs.revocations import REVOCATIONS
-from vault.jobs.rotate import finish
+from vault.jobs.rotate import do_chores, mark_rotated
 from vault.logs import describe, get_log
 from vault.service import Service
 
@@ -40,6 +40,7 @@ async def run_in_background(service: Service) -> AsyncIterator[None]:
 async def _run(service: Service) -> None:
     counts: Counter[str] = Counter()
     lanes = Lanes(service.clock, counts)
+    refreshed, tidied = asyncio.Event(), asyncio.Event()
 
     def start(found: list[Lane]) -> None:
         if found:
@@ -54,11 +55,24 @@ async def _run(service: Service) -> None:
         if not await is_paused(service.db):
             start((await find_refreshes(service, within=0, everything=False)).lanes)
             await announce_expiries(service, counts, within=NOTICE_SECONDS, dry_run=False)
+        refreshed.set()
+
+    async def tidy() -> None:
+        await do_chores(service, counts)
+        tidied.set()
+
+    async def mark() -> None:
+        """Only once each has worked again, so that one which keeps failing is noticed."""
+        for worked in (tidied, refreshed):
+            await worked.wait()
+            worked.clear()
+        await mark_rotated(service)
 
     async with asyncio.TaskGroup() as group:
         group.create_task(_repeat(serve_queues, QUEUE_SECONDS))
         group.create_task(_repeat(refresh_due, REFRESH_SECONDS))
-        group.create_task(_repeat(lambda: finish(service, counts), CHORE_SECONDS))
+        group.create_task(_repeat(tidy, CHORE_SECONDS))
+        group.create_task(_repeat(mark, 0))
 
 
 async def _repeat(work: Callable[[], Awaitable[None]], pause: float) -> None:

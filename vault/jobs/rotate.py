@@ -48,12 +48,16 @@ async def rotate(
     if counts["needs_reauth"]:
         # The grants that died in this run need not wait for the next to be announced.
         await lanes.run(await DELIVERIES.find_lanes(service))
-    await finish(service, counts)
+    await do_chores(service, counts)
+    await mark_rotated(service)
 
 
-async def finish(service: Service, counts: Counter[str]) -> None:
-    """The chores that end a run, and the mark by which monitoring knows that grants are looked after."""
+async def do_chores(service: Service, counts: Counter[str]) -> None:
     await prune(service, counts, dry_run=False)
     await renew_data_key_if_old(service)
+
+
+async def mark_rotated(service: Service) -> None:
+    """By this mark, monitoring knows that grants are looked after."""
     if not await is_paused(service.db):
         await service.write(lambda tx: set_marker(tx, Marker.ROTATED, service.clock()))
