@@ -150,6 +150,15 @@ def test_a_token_that_lacks_a_scope_still_serves_other_tools(sqlite_vault, upstr
     assert (proxied.health, proxied.server["hint"][-5:]) == ("needs_scope", "write")
 
 
+def test_only_demands_that_a_reconnect_can_ask_for_are_remembered(sqlite_vault, upstream):
+    long = [letter * 2000 for letter in "abc"]
+    demanded = " ".join([r"x\"y", *long, "write"])
+    upstream.answer = refuse(403, f'Bearer error="insufficient_scope", scope="{demanded}"')
+    proxied = Proxied(sqlite_vault, upstream.url)
+    assert reason(proxied.call()) == "needs_scope"
+    assert proxied.server["hint"].rpartition(": ")[2].split() == [*long[:2], "write"]
+
+
 @pytest.mark.parametrize("status", [202, 400, 403, 404, 405, 429, 500, 503])
 def test_other_statuses_are_the_servers_own_answer(sqlite_vault, upstream, status):
     upstream.answer = lambda request: request.reply(status, b"its own words", {"Retry-After": "7"})

@@ -43,7 +43,9 @@ def read_config(path: Path) -> Config:
     document = read_object(path)
     keys = [key for key in _SERVER_KEYS if key in document]
     if len(keys) != 1:
-        raise InputError(f"{path} must have one of `mcpServers` and `mcp_servers` at its top level.")
+        raise InputError(
+            f"{path} must have one of `mcpServers`, `mcp_servers` and `servers` at its top level."
+        )
     # Other keys are ignored, and a policy must not be ignored for a slip of the shift key.
     if any(key != "tools" and key.strip().lower() == "tools" for key in document):
         raise InputError(f"{path} must spell `tools` in lower case, with no space around it.")

@@ -15,7 +15,7 @@ async def renew(egress: Egress, grant: Grant, *, dpop_key: Secret | None, now: f
     """Tries once, for at most 30 seconds. Raises only `TokenError`.
 
     The caller must store a `refresh_token` that comes back, in the result or in the error: the one
-    in `grant` is then spent. Where the result has no `refresh_token` or `scope`, the old one stands.
+    in `grant` is then spent. Where the result has no `refresh_token`, the old one stands.
     """
     exchange = Exchange(egress, grant, now, dpop_key)
     return with_expiry_hint(await exchange.request_tokens(await _prepare(exchange)), now)

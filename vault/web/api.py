@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Coroutine
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +19,9 @@ from vault.errors import AuthenticationError, ForbiddenError, InvalidRequestErro
 from vault.secret import Secret
 from vault.service import Service
 from vault.web.bodies import MAX_API_BYTES, parse_json, read_body
+
+# Marks the `body` of a `Shortcut`'s route whose operation checks the JSON itself.
+AS_JSON = object()
 
 _LABELLED_JSON = Headers({"content-type": "application/json"})
 
@@ -98,12 +101,15 @@ class Shortcut:
 
     def __init__(self, route: ApiRoute) -> None:
         self.route = route
-        self._validate = TypeAdapter(route.endpoint.__annotations__["body"]).validator.validate_python
+        kind = route.endpoint.__annotations__["body"]
+        self._model: type[BaseModel] | None = None if AS_JSON in get_args(kind) else kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send, path_params: dict[str, str]) -> None:
         scope["route"] = self.route
         call = await self.route.accept(scope, receive)
-        body = check_body(self._validate, await call.read_json())
+        body = await call.read_json()
+        if self._model:
+            body = check_body(self._model.model_validate, body)
         result = await self.route.endpoint(call, **path_params, body=body)
         content = (
             result.model_dump_json().encode()

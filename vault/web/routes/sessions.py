@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 from fastapi import Query
-from pydantic import SkipValidation
 
 from vault.access.caller import Scope
 from vault.api.fields import Page, PageQuery
@@ -20,20 +19,20 @@ from vault.api.sessions import (
 )
 from vault.sessions import lifecycle
 from vault.sessions.resolve import resolve
-from vault.web.api import Call, api_router
+from vault.web.api import AS_JSON, Call, api_router
 
 router = api_router(Scope.SESSIONS, tag="sessions")
 secrets_router = api_router(Scope.SECRETS, tag="sessions")
 
 
 @secrets_router.post("/v1/resolve", response_model=Resolution)
-async def resolve_tokens(call: Call, body: SkipValidation[Resolve]) -> dict[str, Any]:
+async def resolve_tokens(call: Call, body: Annotated[Resolve, AS_JSON]) -> dict[str, Any]:
     """Gives each server's own URL with its real token. A session keeps tokens from the agent."""
     return await resolve(call.service, call.caller, body)
 
 
 @router.post("/v1/vault_sessions", response_model=StartedSession)
-async def start_session(call: Call, body: SkipValidation[CreateSession]) -> dict[str, Any]:
+async def start_session(call: Call, body: Annotated[CreateSession, AS_JSON]) -> dict[str, Any]:
     """Gives `mcp_servers` that lead through the proxy, ready for the Agent SDK."""
     return await lifecycle.start_session(call.service, call.caller, body)
 
