@@ -108,6 +108,14 @@ def test_neither_slow_work_nor_an_idle_connection_is_taken_for_a_slow_client(ser
         assert read_answer(idle)[0].status == 200
 
 
+def test_an_idle_connection_is_closed_in_the_end(server, monkeypatch):
+    monkeypatch.setattr(server.config, "timeout_keep_alive", 0.2)
+    with connect(server.port) as idle:
+        idle.sendall(REQUEST)
+        read_answer(idle)
+        assert idle.recv(1) == b""
+
+
 def test_head_of_an_answer_does_not_wait_for_a_body_that_is_late(server):
     with connect(server.port) as connection:
         connection.sendall(b"POST /held HTTP/1.1\r\nContent-Length: 1\r\n\r\n")

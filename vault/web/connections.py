@@ -55,6 +55,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._stall: object = None
         self._stalled_at = 0.0
         self._drains = 0
+        self._is_idle = False
         self._timer = self.loop.call_later(self.check_seconds, self._check)
         surplus = len(self.connections) - get_connection_limit()
         if surplus > MAX_SURPLUS_CONNECTIONS:
@@ -69,6 +70,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
+        self._is_idle = False
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES:
             self.send_400_response("")
@@ -94,6 +96,14 @@ class GuardedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self.scope["state"]["has_arrived"] = True
         super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            super().on_response_complete()
+        else:
+            # uvicorn would start a timer for every request.
+            self._is_idle = True
+            self.flow.resume_reading()
 
     def resume_writing(self) -> None:
         self._drains += 1
@@ -129,8 +139,9 @@ class GuardedProtocol(HttpToolsProtocol):
         patience = self.send_seconds
         if unread := self.transport.get_write_buffer_size():
             stall, patience = (self._drains, unread), self.read_seconds
-        elif self.timeout_keep_alive_task is None and (self.cycle is None or self.cycle.response_complete):
-            stall = self.cycle or self
+        elif self.cycle is None or self.cycle.response_complete:
+            stall = (self.cycle, self._is_idle)
+            patience = self.timeout_keep_alive if self._is_idle else patience
         if stall != self._stall:
             self._stall, self._stalled_at = stall, self.loop.time()
         elif stall and self.loop.time() - self._stalled_at >= patience:
