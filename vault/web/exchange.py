@@ -17,8 +17,8 @@ from vault.sessions.proxy import Inbound, Proxy
 from vault.sessions.relay import Answer
 from vault.web.capacity import Limits
 
-# Most calls end sooner than this, and are spared the cost of a task that watches them.
-WATCH_AFTER_SECONDS = 0.1
+# A call is watched within this time. Most end first, and are spared the cost of a task.
+WATCH_WITHIN_SECONDS = 0.1
 # A caller that has stopped reading is not waited for any longer than this to take a stream's end.
 GOODBYE_SECONDS = 1
 
@@ -37,6 +37,28 @@ async def send_answer(send: Send, answer: Answer) -> None:
     await send({"type": "http.response.body"})
 
 
+class Unwatched:
+    """The calls that nothing watches yet. They share one timer, which runs only while calls come."""
+
+    def __init__(self) -> None:
+        self._calls: set[Exchange] = set()
+        self._is_timed = False
+
+    def add(self, call: "Exchange") -> None:
+        self._calls.add(call)
+        if not self._is_timed:
+            self._is_timed = True
+            asyncio.get_running_loop().call_later(WATCH_WITHIN_SECONDS, self._watch_all)
+
+    def discard(self, call: "Exchange") -> None:
+        self._calls.discard(call)
+
+    def _watch_all(self) -> None:
+        self._is_timed = False
+        while self._calls:
+            self._calls.pop().start_watching()
+
+
 class Exchange:
     def __init__(self, proxy: Proxy, call: Inbound, limits: Limits, receive: Receive, send: Send) -> None:
         self._proxy = proxy
@@ -49,9 +71,9 @@ class Exchange:
         self._cause: Fault | VaultError | None = None
         self._answer: Answer | None = None
 
-    async def run(self) -> None:
+    async def run(self, unwatched: Unwatched) -> None:
         try:
-            await self._relay()
+            await self._relay(unwatched)
         except EgressError as error:
             await self._end_early(Fault(Status.UNAVAILABLE, str(error)))
         except TRANSPORT_ERRORS:  # The TimeoutError of a cut is one of them.
@@ -71,14 +93,17 @@ class Exchange:
             with suppress(RuntimeError):  # The call has just ended by itself.
                 self._scope.reschedule(0)
 
-    async def _relay(self) -> None:
-        timer = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, self._start_watching)
+    def start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _relay(self, unwatched: Unwatched) -> None:
+        unwatched.add(self)
         try:
             async with self._scope:
                 self._answer = await self._proxy.answer(self._call)
                 await send_answer(self._send, self._answer)
         finally:
-            timer.cancel()
+            unwatched.discard(self)
             if self._watcher:
                 self._watcher.cancel()
             if self._answer and self._answer.upstream:
@@ -106,9 +131,6 @@ class Exchange:
             with suppress(TimeoutError):
                 async with asyncio.timeout(GOODBYE_SECONDS):
                     await self._send({"type": "http.response.body", "body": last})
-
-    def _start_watching(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         loop = asyncio.get_running_loop()

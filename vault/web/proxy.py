@@ -16,7 +16,7 @@ from vault.urls import InvalidURLError, parse_url
 from vault.web.api import find_bearer
 from vault.web.bodies import read_body
 from vault.web.capacity import Capacity, Limits, Share
-from vault.web.exchange import Exchange, send_answer
+from vault.web.exchange import Exchange, Unwatched, send_answer
 
 _STOPPING = "This process is stopping. Open the stream again."
 
@@ -28,6 +28,7 @@ class ProxyEndpoint:
         self._limits = limits or Limits()
         self._capacity = Capacity(self._limits)
         self._streams: set[Exchange] = set()
+        self._unwatched = Unwatched()
         self._is_stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +54,7 @@ class ProxyEndpoint:
             except MalformedMessageError as error:
                 return await send_answer(send, json_answer(400, error.reply()))
             exchange = Exchange(self._proxy, call, self._limits, receive, send)
-            return await (self._hold_stream(exchange) if call.is_standing else exchange.run())
+            return await (self._hold_stream(exchange) if call.is_standing else exchange.run(self._unwatched))
 
     def close_streams(self) -> None:
         """Ends the streams that never would by themselves, so that shutdown waits only for real work."""
@@ -66,7 +67,7 @@ class ProxyEndpoint:
             raise UnavailableError(_STOPPING)
         self._streams.add(stream)
         try:
-            await stream.run()
+            await stream.run(self._unwatched)
         finally:
             self._streams.remove(stream)
 
