@@ -43,8 +43,6 @@ PRAGMA synchronous=FULL;
 PRAGMA foreign_keys=ON;
 PRAGMA secure_delete=ON;
 PRAGMA temp_store=MEMORY;
--- Audit events keep rewriting the same index pages, and a checkpoint copies each only once.
-PRAGMA wal_autocheckpoint=4000;
 -- Gives back the space that the log takes while a long read, such as a backup, pins it.
 PRAGMA journal_size_limit=67108864;
 """
