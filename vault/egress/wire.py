@@ -43,10 +43,6 @@ class Response(Struct):
     def __repr__(self) -> str:
         return f"Response({self.status})"
 
-    @property
-    def is_event_stream(self) -> bool:
-        return "text/event-stream" in self.headers.get("Content-Type", "").lower()
-
     def close(self) -> None:
         if not self.content.is_eof():
             self.content.set_exception(aiohttp.ClientConnectionError())

@@ -42,7 +42,8 @@ class Answers:
 
     @property
     def is_stream(self) -> bool:
-        return self._response.status == 200 and self._response.is_event_stream
+        media_type = self._response.headers.get("Content-Type", "").partition(";")[0]
+        return self._response.status == 200 and media_type.strip().lower() == "text/event-stream"
 
     @property
     def reply(self) -> HttpReply:

@@ -68,7 +68,7 @@ async def inspect(
     service: Service, mailboxes: Mailboxes, route: Route, url: Url, response: Response
 ) -> Answer:
     """Raises what reading an `Answer`'s body may."""
-    is_stream = response.is_event_stream
+    is_stream = "text/event-stream" in response.headers.get("Content-Type", "").lower()
     if response.status >= 300 or response.status == 204 or not (is_stream or route.server.hides_tools):
         return pass_through(response)
     headers = [
